@@ -1,0 +1,55 @@
+"""Steps that most algorithms share."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from domainbed_drm.algorithms.base import Minibatches
+
+
+def adam(
+    parameters: Iterable[nn.Parameter], lr: float, weight_decay: float = 0.0, **options: Any
+) -> torch.optim.Adam:
+    optimizer = torch.optim.Adam(parameters, lr=lr, weight_decay=weight_decay, fused=True, **options)
+    optimizer.register_step_pre_hook(_align_gradients)
+    return optimizer
+
+
+def _align_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """The fused kernel pairs elements by address, and a gradient that was set by hand may be laid out otherwise."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None and parameter.grad.stride() != parameter.stride():
+                parameter.grad = torch.empty_like(parameter).copy_(parameter.grad)
+
+
+def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def pooled(minibatches: Minibatches) -> tuple[Tensor, Tensor]:
+    inputs, labels = zip(*minibatches, strict=True)
+    return torch.cat(inputs), torch.cat(labels)
+
+
+def forward_together(network: nn.Module, minibatches: Minibatches) -> Sequence[Tensor]:
+    """Each domain's outputs, from one pass in which live BatchNorm would see all domains."""
+    inputs = [x for x, _ in minibatches]
+    return network(torch.cat(inputs)).split([len(x) for x in inputs])
+
+
+def forward_apart(network: nn.Module, minibatches: Minibatches) -> Sequence[Tensor]:
+    """Each domain's outputs, with live BatchNorm seeing one domain at a time."""
+    if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in network.modules()):
+        return [network(x) for x, _ in minibatches]
+    return forward_together(network, minibatches)
+
+
+def domain_losses(logits: Iterable[Tensor], minibatches: Minibatches) -> Tensor:
+    """The cross-entropy on each domain."""
+    return torch.stack([F.cross_entropy(z, y) for z, (_, y) in zip(logits, minibatches, strict=True)])

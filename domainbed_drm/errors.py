@@ -1,0 +1,50 @@
+"""How problems reach the user."""
+
+import difflib
+import logging
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from types import ModuleType
+
+log = logging.getLogger("domainbed_drm")
+
+
+class InputError(ValueError):
+    """Bad usage or input. Command lines print the message, without a traceback, and exit with 2."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a misspelt name, with the nearest known names whatever their letter case."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    close = difflib.get_close_matches(name.lower(), by_lower, n=3, cutoff=0.6)
+    if name.lower() in by_lower:
+        close = [name.lower()]
+    if close:
+        return InputError(f"unknown {kind} {name!r}. Did you mean {' or '.join(by_lower[c] for c in close)}?")
+    return InputError(f"unknown {kind} {name!r}. Known: {', '.join(by_lower.values())}.")
+
+
+def abridged(items: Sequence[object], most: int = 5) -> str:
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe(error: BaseException) -> str:
+    """One line that names the cause of any exception."""
+    if isinstance(error, InputError):
+        return str(error)
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"this needs the {extra!r} extra ({error}). In the checkout, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,81 @@
+"""Which network the hyperparameters ask for."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from domainbed_drm.errors import InputError, unknown
+
+FROM_SCRATCH = ("cnn", "mlp")
+RANDOM_WEIGHTS = "random"
+IMAGE_SIZE = 224
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str  # cnn, mlp, torchvision/NAME or timm/NAME
+    weights: str = ""  # a file, "random", or empty for the published ones
+    frozen: bool = False
+
+    @classmethod
+    def of(cls, hparams: Mapping[str, Any], input_shape: Sequence[int] | None = None) -> "Backbone":
+        """Without `input_shape`, the backbone for image files."""
+        name = hparams.get("backbone", "auto")
+        frozen = hparams.get("freeze_backbone", False)
+        if name == "auto" and input_shape and not frozen:
+            if len(input_shape) != 3:
+                name = "mlp"
+            elif input_shape[-1] <= 32 and input_shape[-1] != hparams.get("image_size"):
+                name = "cnn"
+        if name == "auto" and hparams.get("resnet50_augmix"):
+            name = "timm/resnet50.ram_in1k"
+        elif name == "auto":
+            name = "torchvision/resnet18" if hparams.get("resnet18") else "torchvision/resnet50"
+        return cls(name, hparams.get("backbone_weights", ""), frozen)
+
+    @property
+    def is_light(self) -> bool:
+        return self.frozen or self.name == "mlp"
+
+    def normalization(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """The mean and deviation that the published weights were trained with."""
+        if not self.name.startswith("timm/"):
+            return IMAGENET_MEAN, IMAGENET_STD
+        config = timm_config(self.name.removeprefix("timm/"))
+        return tuple(config.mean), tuple(config.std)
+
+
+def timm_config(name: str) -> Any:
+    import timm
+
+    architecture = name.partition(".")[0]
+    if not timm.is_model(architecture):
+        close = timm.list_models(f"{architecture[:3]}*")
+        raise unknown("timm model", name, close or ["see timm.list_pretrained()"])
+    try:
+        return timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+    except RuntimeError:
+        raise unknown("timm model", name, timm.list_pretrained(f"{architecture}.*")) from None
+
+
+def check_backbone_name(name: Any) -> None:
+    # No hub or folder prefix: a name from a model file must not choose what is downloaded or read.
+    if not isinstance(name, str) or not re.fullmatch(r"auto|cnn|mlp|timm/[\w.-]+", name):
+        raise ValueError('must be "auto", "cnn", "mlp" or "timm/NAME"')
+
+
+def refuse_contradictions(hparams: Mapping[str, Any], small_images: bool) -> None:
+    name = hparams["backbone"]
+    resnets = [option for option in ("resnet18", "resnet50_augmix") if hparams[option]]
+    if len(resnets) == 2:
+        raise InputError("the hyperparameters resnet18 and resnet50_augmix contradict each other")
+    # As in DomainBed, the ResNet switches pass small images by, so that one sweep can hold both sizes.
+    if resnets and name != "auto" and not (small_images and name in FROM_SCRATCH):
+        raise InputError(f'the hyperparameter {resnets[0]} contradicts backbone "{name}"')
+    for option in ("freeze_backbone", "backbone_weights"):
+        if hparams[option] and name in FROM_SCRATCH:
+            raise InputError(f'the hyperparameter {option} needs a pretrained backbone, not "{name}"')
+    if hparams["freeze_backbone"] and not hparams["freeze_bn"]:
+        raise InputError("the hyperparameter freeze_backbone contradicts freeze_bn = false")

@@ -1,0 +1,53 @@
+"""A backbone that is never trained, and the neck that is trained on its features."""
+
+import hashlib
+
+import torch
+from torch import Tensor, nn
+
+from domainbed_drm.errors import InputError
+from domainbed_drm.networks.backbone import Backbone
+from domainbed_drm.networks.encoder import Encoder
+from domainbed_drm.networks.pretrained import PretrainedEncoder
+from domainbed_drm.randomness import side_stream
+from domainbed_drm.warm import kept_warm
+
+
+class FrozenBackbone:
+    """Not a module, so that it is in no optimizer, checkpoint or model file."""
+
+    def __init__(self, backbone: Backbone, image_shape: tuple[int, ...]):
+        with side_stream(0):
+            self._encoder = PretrainedEncoder(backbone, image_shape, dropout=0.0, freeze_bn=True).eval()
+        self.n_outputs = self._encoder.n_outputs
+        digest = hashlib.sha256(backbone.name.encode())
+        for tensor in self._encoder.state_dict().values():
+            digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy())
+        self.digest = digest.hexdigest()
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        return self._encoder.to(images.device)(images)
+
+
+@kept_warm
+def frozen_backbone(backbone: Backbone, image_shape: tuple[int, ...]) -> FrozenBackbone:
+    return FrozenBackbone(backbone, image_shape)
+
+
+class FrozenNeck(Encoder):
+    """Takes features. Once `backbone` is set, as `load_model` does, it takes images too."""
+
+    n_outputs = 256
+
+    def __init__(self, n_features: int, dropout: float):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Dropout(dropout), nn.Linear(n_features, self.n_outputs), nn.ReLU())
+        self.backbone: FrozenBackbone | None = None
+
+    def encode(self, x: Tensor) -> Tensor:
+        if x.dim() > 2:
+            if self.backbone is None:
+                raise InputError("with freeze_backbone, an algorithm is built on features, not on images")
+            x = self.backbone(x)
+        return self.layers(x)

@@ -1,0 +1,74 @@
+"""What every child process and every long loop needs of the operating system."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# Slurm announces a time limit with SIGUSR2, and a closed terminal sends SIGHUP.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allocated = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    return min(cores, int(allocated)) if allocated.isdigit() else cores
+
+
+def die_with_parent(parent: int) -> None:
+    """End this process as soon as `parent` ends, even by SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class StopRequest:
+    """Counts the requests to stop. Long loops look at it where their state is whole."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+    def request(self) -> None:
+        self.count += 1
+
+    @contextmanager
+    def on_signals(self, *, insist: bool = False) -> Iterator["StopRequest"]:
+        """Take stop signals as requests. With `insist`, a second Ctrl-C raises KeyboardInterrupt."""
+        if threading.current_thread() is not threading.main_thread():
+            yield self
+            return
+
+        def handle(number: int, _frame: object) -> None:
+            if insist and self and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.request()
+
+        # nohup's choice stands.
+        numbers = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+        previous = {number: signal.signal(number, handle) for number in numbers}
+        try:
+            yield self
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+def exit_reason(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = " (out of memory?)" if status == -signal.SIGKILL else ""
+    return f"was killed by signal {-status}, {signal.strsignal(-status)}{hint}"

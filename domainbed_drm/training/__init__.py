@@ -1,0 +1,1 @@
+"""One run: splits, batches, loop, evaluation, checkpoints."""

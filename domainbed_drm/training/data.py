@@ -1,0 +1,50 @@
+"""A run's dataset, opened and split."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.errors import InputError
+from domainbed_drm.hparams import Hparams
+from domainbed_drm.networks.backbone import IMAGE_SIZE, Backbone
+from domainbed_drm.networks.frozen import FrozenBackbone, frozen_backbone
+from domainbed_drm.spec import RunSpec
+from domainbed_drm.training.splits import Split, make_splits
+
+
+@dataclass
+class RunData:
+    domains: list[Any]
+    splits: list[Split]
+    image_shape: tuple[int, ...]
+    classes: list[str]
+    from_files: bool
+    frozen: FrozenBackbone | None
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """What the algorithm is built on."""
+        return (self.frozen.n_outputs,) if self.frozen else self.image_shape
+
+    def split(self, domain: int, part: str) -> Split:
+        return next(split for split in self.splits if (split.domain, split.part) == (domain, part))
+
+
+def open_data(spec: RunSpec, hparams: Hparams) -> RunData:
+    """Lists samples and finds mistakes, but decodes no image."""
+    backbone = Backbone.of(hparams)
+    given = hparams | ({"data_augmentation": False} if backbone.frozen else {})
+    dataset = get_dataset_class(spec.dataset)(spec.data_dir, list(spec.test_envs), given)
+    for attribute in ("input_shape", "num_classes"):
+        if not hasattr(dataset, attribute):
+            raise InputError(f"the dataset {spec.info.name} has no {attribute}")
+    domains = [dataset[index] for index in range(len(spec.info.domains))]
+    shape = tuple(int(side) for side in dataset.input_shape)
+    if hparams.get("image_size", IMAGE_SIZE) not in (IMAGE_SIZE, shape[-1]):
+        raise InputError(f"image_size doesn't apply to {spec.info.name}, whose inputs have the shape {shape}")
+    classes = [str(name) for name in getattr(dataset, "classes", ())]
+    if len(classes) != dataset.num_classes:
+        classes = [str(label) for label in range(dataset.num_classes)]
+    splits = make_splits(spec, [len(domain) for domain in domains])
+    frozen = frozen_backbone(backbone, shape) if backbone.frozen else None
+    return RunData(domains, splits, shape, classes, hasattr(domains[0], "read_stored"), frozen)

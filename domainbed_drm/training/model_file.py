@@ -1,0 +1,94 @@
+"""`model.pkl`: a trained algorithm, and all that rebuilds it."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from domainbed_drm.algorithms.base import Algorithm
+from domainbed_drm.errors import InputError, describe
+from domainbed_drm.hparams import Hparams
+from domainbed_drm.networks.backbone import Backbone, check_backbone_name
+from domainbed_drm.networks.frozen import FrozenNeck, frozen_backbone
+from domainbed_drm.networks.pretrained import architecture_only
+from domainbed_drm.randomness import side_stream
+from domainbed_drm.registry import ALGORITHMS
+from domainbed_drm.spec import RunSpec
+from domainbed_drm.training.data import RunData
+from domainbed_drm.training.state import load_weights
+from domainbed_drm.training.tensor_files import Unreadable, load_tensors, save_tensors
+
+
+def write_model_file(
+    path: Path, snapshot: dict[str, Any], spec: RunSpec, args: dict[str, Any], hparams: Hparams, data: RunData
+) -> None:
+    description = {
+        "args": args,
+        "model_input_shape": data.input_shape,
+        "model_num_classes": len(data.classes),
+        "model_num_domains": len(spec.sources),
+        "model_hparams": hparams,
+        "sources": [spec.info.domains[domain] for domain in spec.sources],
+        "classes": data.classes,
+        "image_shape": data.image_shape,
+        "reads_image_files": data.from_files,
+        "backbone_digest": data.frozen.digest if data.frozen else "",
+    }
+    save_tensors(path, description | snapshot)
+
+
+def load_model(
+    path: str | os.PathLike[str], device: str | torch.device = "cpu", hparams: Mapping[str, Any] | None = None
+) -> Algorithm:
+    """The saved algorithm, in evaluation mode. No code from the file runs, and it makes us import no plugin.
+
+    `path` is a model file or a run's folder. `hparams` replaces values that only prediction reads, such as
+    `drm_selector`.
+    """
+    return build_model(read_model_file(path), device, hparams)
+
+
+def read_model_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    file = Path(path) / "model.pkl" if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise InputError(f"the model file {file} doesn't exist")
+    try:
+        saved = load_tensors(file)
+    except Unreadable as error:
+        raise InputError(f"can't load the model {file}: {error}") from error
+    if "model_dict" not in saved:
+        raise InputError(f"{file} is not a model file; use the run's model.pkl")
+    return saved
+
+
+def build_model(
+    saved: Mapping[str, Any], device: str | torch.device = "cpu", hparams: Mapping[str, Any] | None = None
+) -> Algorithm:
+    name = saved["args"]["algorithm"]
+    source, colon, _ = name.partition(":")
+    if not (source in sys.modules if colon else name in ALGORITHMS):
+        remedy = f"import {source}" if colon else "import its plugin, or pass --plugin"
+        raise InputError(f"this model needs the algorithm {name!r}, which isn't registered: first {remedy}")
+    values = dict(saved["model_hparams"]) | dict(hparams or {})
+    try:
+        check_backbone_name(values.get("backbone", "auto"))
+        with architecture_only(), side_stream(0):
+            shape = tuple(saved["model_input_shape"])
+            model = ALGORITHMS[name](shape, saved["model_num_classes"], saved["model_num_domains"], values)
+        load_weights(model, saved["model_dict"])
+    except (RuntimeError, ValueError, KeyError) as error:
+        raise InputError(
+            f"the model file doesn't fit {name} as it is defined now: {describe(error)}"
+        ) from error
+    if saved["backbone_digest"]:
+        backbone = frozen_backbone(Backbone.of(values), tuple(saved["image_shape"]))
+        if backbone.digest != saved["backbone_digest"]:
+            raise InputError("the frozen backbone's weights differ from those that this model was trained on")
+        for module in model.modules():
+            if isinstance(module, FrozenNeck):
+                module.backbone = backbone
+    model.to(device).eval()
+    return model
