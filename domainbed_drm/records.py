@@ -55,17 +55,25 @@ def append_record(path: Path, record: Record) -> None:
             raise
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    """A file's records. Lines that are none, such as a half-written one, are skipped with a warning."""
-    damaged = []
+def read_records(path: Path, damaged: list[int] | None = None) -> Iterator[Record]:
+    """A file's records. Lines that are none, such as a half-written one, are skipped with a warning.
+
+    Their numbers are added to `damaged`.
+    """
+    damaged = [] if damaged is None else damaged
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
                 record = json.loads(line)
             except (ValueError, RecursionError):
                 record = None
-            if isinstance(record, dict) and isinstance(record.get("args"), dict) and "step" in record:
+            if isinstance(record, dict):
                 check_version(record, path)
+            if (
+                isinstance(record, dict)
+                and isinstance(record.get("args"), dict)
+                and type(record.get("step")) is int
+            ):
                 yield record
             elif line.strip():
                 damaged.append(number)

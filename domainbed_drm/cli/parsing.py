@@ -101,7 +101,7 @@ class _Warnings(logging.Handler):
         message = record.getMessage()
         if message not in self.seen:  # every job of a sweep may find the same thing
             self.seen.add(message)
-            say(f"warning: {message}")
+            say(f"{getattr(record, 'label', 'warning')}: {message}")
 
 
 def say(text: str) -> None:

@@ -1,0 +1,51 @@
+"""Build the tables of one or more sweeps, ours or DomainBed's."""
+
+import sys
+from collections.abc import Sequence
+
+from domainbed_drm.cli.parsing import Parser, path, run_command
+from domainbed_drm.errors import InputError
+from domainbed_drm.results.collect import collect
+from domainbed_drm.results.rendering import FOR_READING, LONG_FORM
+from domainbed_drm.results.selection import RULES
+from domainbed_drm.results.tables import TABLES
+
+
+def _collect(argv: Sequence[str]) -> int:
+    parser = Parser(prog="python -m domainbed_drm.collect_results", description=__doc__)
+    add = parser.add_argument
+    add(
+        "--input_dir",
+        type=path,
+        nargs="+",
+        action="extend",
+        required=True,
+        metavar="DIR",
+        help="sweep or run folders",
+    )
+    add("--table", choices=list(TABLES), help="default: benchmark, and single_source for such runs")
+    add("--selection", choices=list(RULES), nargs="+", action="extend", help="default: all three rules")
+    add("--format", choices=[*FOR_READING, *LONG_FORM], help="default: text")
+    add("--latex", action="store_true", help="the same as --format latex")
+    add("--include_incomplete", action="store_true", help="count unfinished runs as if they had finished")
+    options = parser.read(argv)
+    if options.latex and options.format not in (None, "latex"):
+        raise InputError(f"--latex contradicts --format {options.format}")
+    print(
+        collect(
+            options.input_dir,
+            rules=options.selection or list(RULES),
+            table=options.table,
+            format="latex" if options.latex else options.format or "text",
+            include_incomplete=options.include_incomplete,
+        )
+    )
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_collect, argv)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""From selected models to a table's numbers, as percentages."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from domainbed_drm.results.selection import ByTrial, Selected
+
+Measure = Callable[[Selected], float]
+
+
+def test_accuracy(selected: Selected) -> float:
+    return selected.test
+
+
+@dataclass(frozen=True)
+class Cell:
+    mean: float
+    stderr: float | None
+    n_trials: int
+    diverged: bool = False
+
+    @classmethod
+    def of(cls, fractions: Sequence[float], diverged: bool) -> "Cell":
+        """The mean over trials, ± the population deviation over √n, as DomainBed reports it."""
+        stderr = np.std(np.divide(fractions, np.sqrt(len(fractions))))
+        return cls(100 * float(np.mean(fractions)), 100 * float(stderr), len(fractions), diverged)
+
+
+def cell_of(by_trial: ByTrial | None, measure: Measure = test_accuracy) -> Cell | None:
+    if not by_trial:
+        return None
+    return Cell.of([measure(s) for s in by_trial.values()], any(s.run.diverged for s in by_trial.values()))
+
+
+def mean_of_cells(cells: Sequence[Cell | None]) -> Cell | None:
+    """None if any is missing: an average over the easy domains would flatter."""
+    present = [cell for cell in cells if cell]
+    if len(present) < len(cells):
+        return None
+    mean = sum(cell.mean for cell in present) / len(present)
+    return Cell(mean, None, min(cell.n_trials for cell in present), any(cell.diverged for cell in present))
+
+
+def average_within_trials(
+    by_domain: Sequence[Mapping[int, Selected]], measure: Measure = test_accuracy
+) -> Cell | None:
+    """Over the trials that have every domain."""
+    trials = [trial for trial in by_domain[0] if all(trial in by_trial for by_trial in by_domain)]
+    if not trials:
+        return None
+    averages = [float(np.mean([measure(by_trial[trial]) for by_trial in by_domain])) for trial in trials]
+    return Cell.of(averages, any(by_trial[trial].run.diverged for by_trial in by_domain for trial in trials))
+
+
+def row_of(by_domain: Sequence[ByTrial], measure: Measure = test_accuracy) -> list[Cell | None]:
+    """A cell for each domain, then Avg. Avg has an error only where all cells have the same trials."""
+    cells = [cell_of(by_trial, measure) for by_trial in by_domain]
+    average = mean_of_cells(cells)
+    if average and all(by_trial.keys() == by_domain[0].keys() for by_trial in by_domain):
+        within = average_within_trials(by_domain, measure)
+        average = Cell(average.mean, within.stderr if within else None, average.n_trials, average.diverged)
+    return [*cells, average]

@@ -1,0 +1,139 @@
+"""Sorts runs into experiments: those of one dataset, algorithm and setting, which may be compared and averaged."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+
+from domainbed_drm.datasets.catalogue import CATALOGUE
+from domainbed_drm.errors import abridged, counted, log
+from domainbed_drm.registry import ALGORITHMS
+from domainbed_drm.results.loading import RunScores
+from domainbed_drm.seeding import run_seed
+from domainbed_drm.settings import Setting, describe_setting, differing_keys
+from domainbed_drm.variants import variant_order
+
+Slot = tuple[tuple[int, ...], int, int]  # held-out domains, trial, draw
+
+
+@dataclass(eq=False)
+class Experiment:
+    dataset: str
+    algorithm: str
+    domains: tuple[str, ...]
+    setting: Setting
+    runs: dict[Slot, RunScores] = field(default_factory=dict)
+    begun: set[Slot] = field(default_factory=set)  # unfinished runs too
+    predict_variant: str = ""
+    label: str = ""  # how its setting differs from that of others of its dataset and algorithm
+
+    @property
+    def name(self) -> str:
+        return f"{self.algorithm} on {self.dataset}" + (f" [{self.label}]" if self.label else "")
+
+    @cached_property
+    def trials(self) -> list[int]:
+        return sorted({trial for _, trial, _ in self.begun})
+
+    @cached_property
+    def draws(self) -> list[int]:
+        return sorted({draw for _, _, draw in self.begun})
+
+    @cached_property
+    def variants(self) -> list[str]:
+        names = {name for variants in {run.variants for run in self.runs.values()} for name in variants}
+        return sorted(names | {""}, key=variant_order)
+
+    def holds_out(self, count: int) -> bool:
+        return any(len(test_envs) == count for test_envs, _, _ in self.begun)
+
+    def missing(self, held_out: Iterable[tuple[int, ...]]) -> list[str]:
+        """Which of the runs that hold out these domains are absent or unfinished."""
+        return [
+            f"{'+'.join(self.domains[d] for d in test_envs)} (trial {trial}, draw {draw})"
+            for test_envs, trial, draw in product(held_out, self.trials, self.draws)
+            if (test_envs, trial, draw) not in self.runs
+        ]
+
+
+def group_runs(
+    runs: Sequence[RunScores], unrecorded: Sequence[str], include_incomplete: bool
+) -> list[Experiment]:
+    """Experiments in the order of the tables. Warns of every run that is left out."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.dataset, run.algorithm, run.domains, json.dumps(run.setting, sort_keys=True)].append(run)
+    experiments = [e for group in groups.values() for e in _experiments_of(group, include_incomplete)]
+    _label(experiments)
+
+    unfinished = [run.path for run in runs if not run.finished]
+    if include_incomplete and unfinished:
+        log.warning(
+            "counted %s as if finished: %s",
+            counted(len(unfinished), "incomplete run"),
+            abridged(unfinished, 20),
+        )
+    elif unfinished:
+        left_out = counted(len(unfinished), "incomplete run")
+        log.warning("left out %s (--include_incomplete counts them): %s", left_out, abridged(unfinished, 20))
+    if unrecorded:
+        log.warning(
+            "left out %s with no record: %s",
+            counted(len(unrecorded), "incomplete run"),
+            abridged(unrecorded, 20),
+        )
+    if cut := [run.path for run in runs if not run.has_last_step]:
+        log.warning("the oracle leaves out runs whose last record is damaged: %s", abridged(cut, 20))
+
+    order = list(CATALOGUE)
+    return sorted(
+        experiments,
+        key=lambda e: (
+            order.index(e.dataset) if e.dataset in CATALOGUE else len(order),
+            e.dataset,
+            ALGORITHMS.rank(e.algorithm),
+            e.label,
+        ),
+    )
+
+
+def _experiments_of(runs: list[RunScores], include_incomplete: bool) -> list[Experiment]:
+    # Seeds normally differ from run to run. They tell experiments apart only where two fill the same slot.
+    seeds_clash = len({(_slot(run), run.seed) for run in runs}) > len({_slot(run) for run in runs})
+    experiments: dict[object, Experiment] = {}
+    repeated = []
+    for run in sorted(runs, key=lambda run: not run.finished):
+        by_hand = seeds_clash and run.seed != run_seed(
+            run.dataset, run.algorithm, run.test_envs, run.draw, run.trial
+        )
+        seed = run.seed if by_hand else None
+        if seed not in experiments:
+            setting = run.setting | ({"seed": seed} if by_hand else {})
+            experiments[seed] = Experiment(run.dataset, run.algorithm, run.domains, setting)
+            experiments[seed].predict_variant = run.predict_variant
+        experiment = experiments[seed]
+        experiment.begun.add(_slot(run))
+        if _slot(run) in experiment.runs:
+            repeated += [run.path] * run.finished
+        elif run.finished or include_incomplete:
+            experiment.runs[_slot(run)] = run
+    if repeated:
+        log.warning("counted once %s that came twice: %s", counted(len(repeated), "run"), abridged(repeated))
+    return list(experiments.values())
+
+
+def _slot(run: RunScores) -> Slot:
+    return run.test_envs, run.trial, run.draw
+
+
+def _label(experiments: Sequence[Experiment]) -> None:
+    siblings = defaultdict(list)
+    for experiment in experiments:
+        siblings[experiment.dataset, experiment.algorithm].append(experiment)
+    for group in siblings.values():
+        settings = [e.setting | {"domains": "/".join(e.domains)} for e in group]
+        keys = differing_keys(settings)
+        for experiment, setting in zip(group, settings, strict=True):
+            experiment.label = describe_setting(setting, keys)

@@ -1,0 +1,128 @@
+"""Reports as text, Markdown, LaTeX, CSV and JSON. Names from users stay text in each."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+from tabulate import tabulate
+
+from domainbed_drm.datasets.catalogue import CATALOGUE
+from domainbed_drm.results.cells import Cell
+from domainbed_drm.results.tables import DIVERGED_MARK, Entry, Report, Table
+
+_LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "×": r"$\times$",
+    "[": "{[}",  # after \\, these two would be read as its arguments
+    "*": "{*}",
+    "`": r"\textasciigrave{}",
+}
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
+def escape_latex(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", "".join(_LATEX.get(character, character) for character in one_line(text)))
+
+
+def escape_markdown(text: str) -> str:
+    # An underscore inside a word is no emphasis.
+    return re.sub(r"([\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", one_line(text))
+
+
+def guard_formula(text: str) -> str:
+    """Users' text that a spreadsheet would run gets a leading apostrophe. Our own names stay as they are."""
+    if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")):
+        return text if any(text in info.domains for info in CATALOGUE.values()) else f"'{text}"
+    return text
+
+
+@dataclass(frozen=True)
+class _Style:
+    escape: Callable[[str], str]
+    plus_minus: str
+    layout: str
+
+    def entry(self, entry: Entry) -> str:
+        if not isinstance(entry, Cell):
+            return "X" if entry is None else self.escape(entry)
+        error = "" if entry.stderr is None else f" {self.plus_minus} {entry.stderr:.1f}"
+        return f"{entry.mean:.1f}{error}" + f" {DIVERGED_MARK}" * entry.diverged
+
+    def grid(self, table: Table) -> str:
+        rows = [[self.entry(entry) for entry in row] for row in table.rows]
+        return tabulate(rows, [self.escape(h) for h in table.headers], self.layout, disable_numparse=True)
+
+
+def as_text(tables: Sequence[Table]) -> str:
+    style = _Style(one_line, "+/-", "simple")
+    blocks = (
+        [one_line(t.title), *[style.grid(t) for _ in t.rows[:1]], *map(one_line, t.notes)] for t in tables
+    )
+    return "\n\n".join("\n".join(block) for block in blocks)
+
+
+def as_markdown(tables: Sequence[Table]) -> str:
+    style = _Style(escape_markdown, "±", "github")
+    blocks = []
+    for table in tables:
+        blocks += [f"### {style.escape(table.title)}", *[style.grid(table) for _ in table.rows[:1]]]
+        blocks += map(style.escape, table.notes)
+    return "\n\n".join(blocks)
+
+
+def as_latex(tables: Sequence[Table]) -> str:
+    """A document that compiles as it is."""
+    style = _Style(
+        escape_latex, r"$\pm$", "latex_raw"
+    )  # tabulate's booktabs layout would escape a second time
+    body = []
+    for table in tables:
+        body.append(rf"\subsection*{{{style.escape(table.title)}}}")
+        if table.rows:
+            rules = iter([r"\toprule", r"\midrule", r"\bottomrule"])
+            grid = [next(rules) if line == r"\hline" else line for line in style.grid(table).splitlines()]
+            body += [r"\fitwidth{%", *grid, "}", r"\par\smallskip"]
+        body += [rf"{{\footnotesize {style.escape(note)}\par}}" for note in table.notes]
+    preamble = [
+        r"\documentclass{article}",
+        r"\usepackage{booktabs,graphicx}",
+        r"\setlength{\parindent}{0pt}",
+        r"\newcommand{\fitwidth}[1]{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}}",
+    ]
+    # pdfLaTeX stops at a character that it has no glyph for; it then shows the code point instead.
+    for character in sorted({character for line in body for character in line if ord(character) > 127}):
+        preamble.append(
+            rf"\ifdefined\DeclareUnicodeCharacter\ifcsname u8:\detokenize{{{character}}}\endcsname\else"
+            rf"\DeclareUnicodeCharacter{{{ord(character):04X}}}{{[U+{ord(character):04X}]}}\fi\fi"
+        )
+    if len(preamble) > 4:
+        preamble.insert(1, r"\ifdefined\Umathcode\else\usepackage[T1]{fontenc}\fi")
+    return "\n".join([*preamble, r"\begin{document}", *body, r"\end{document}"])
+
+
+def as_frame(report: Report) -> pd.DataFrame:
+    return pd.DataFrame(report.lines, columns=report.columns)
+
+
+def as_csv(report: Report) -> str:
+    frame = as_frame(report).map(lambda value: guard_formula(value) if isinstance(value, str) else value)
+    return frame.to_csv(index=False, lineterminator="\n").removesuffix("\n")
+
+
+def as_json(report: Report) -> str:
+    lines = (json.dumps({column: line[column] for column in report.columns}) for line in report.lines)
+    return "[\n" + ",\n".join(lines) + "\n]"
+
+
+FOR_READING = {"text": as_text, "latex": as_latex, "markdown": as_markdown}
+LONG_FORM = {"csv": as_csv, "json": as_json}
