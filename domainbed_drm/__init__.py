@@ -8,12 +8,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from domainbed_drm.algorithms.base import Algorithm
-    from domainbed_drm.registry import (
-        register_algorithm,
-        register_dataset,
-        register_launcher,
-        register_selector,
-    )
+    from domainbed_drm.registry import register_algorithm, register_dataset, register_launcher, register_selector
     from domainbed_drm.seeding import seed_hash
     from domainbed_drm.training.model_file import load_model
 

@@ -14,15 +14,7 @@ from domainbed_drm.results.tables import TABLES
 def _collect(argv: Sequence[str]) -> int:
     parser = Parser(prog="python -m domainbed_drm.collect_results", description=__doc__)
     add = parser.add_argument
-    add(
-        "--input_dir",
-        type=path,
-        nargs="+",
-        action="extend",
-        required=True,
-        metavar="DIR",
-        help="sweep or run folders",
-    )
+    add("--input_dir", type=path, nargs="+", action="extend", required=True, metavar="DIR", help="sweep or run folders")
     add("--table", choices=list(TABLES), help="default: benchmark, and single_source for such runs")
     add("--selection", choices=list(RULES), nargs="+", action="extend", help="default: all three rules")
     add("--format", choices=[*FOR_READING, *LONG_FORM], help="default: text")

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 from types import ModuleType
@@ -48,3 +49,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
         raise InputError(
             f"this needs the {extra!r} extra ({error}). In the checkout, run: pip install '.[{extra}]'"
         ) from error
+
+
+def kind_of_failure(cause: str) -> str:
+    """The cause without the job ids and numbers that differ from job to job."""
+    return re.sub(r"[0-9a-f]{32}|0x[0-9a-f]+|(?<!signal )(?<![\w.])\d+(\.\d+)?", "#", cause)

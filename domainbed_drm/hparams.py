@@ -116,17 +116,13 @@ class SearchSpace:
         try:
             values = json.loads(json.dumps(values, allow_nan=False))
         except (TypeError, ValueError) as error:
-            raise InputError(
-                f"{self.cls.__name__}'s hyperparameters can't be stored as JSON: {error}"
-            ) from error
+            raise InputError(f"{self.cls.__name__}'s hyperparameters can't be stored as JSON: {error}") from error
         if hasattr(self.cls, "check_hparams"):
             self.cls.check_hparams(values, self.dataset)
         return values
 
 
-def search_space(
-    algorithm: str | type, dataset: str, overrides: Mapping[str, Any] | None = None
-) -> SearchSpace:
+def search_space(algorithm: str | type, dataset: str, overrides: Mapping[str, Any] | None = None) -> SearchSpace:
     cls = ALGORITHMS[algorithm] if isinstance(algorithm, str) else algorithm
     return SearchSpace(cls, dataset_info(dataset), overrides)
 

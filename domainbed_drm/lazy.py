@@ -5,6 +5,12 @@ from importlib import import_module
 from typing import Any
 
 
+def load(path: str) -> Any:
+    """What `module:attribute` names within this package."""
+    module, attribute = path.split(":")
+    return getattr(import_module(f"domainbed_drm.{module}"), attribute)
+
+
 def lazy_names(package: str, names_by_module: Mapping[str, Iterable[str]]) -> Callable[[str], Any]:
     """A module-level `__getattr__` for `package`."""
     modules = {name: module for module, names in names_by_module.items() for name in names}

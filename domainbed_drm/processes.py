@@ -34,16 +34,16 @@ def die_with_parent(parent: int) -> None:
 
 
 class StopRequest:
-    """Counts the requests to stop. Long loops look at it where their state is whole."""
+    """Keeps the requests to stop. Long loops look at it where their state is whole."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.signals: list[int] = []
 
     def __bool__(self) -> bool:
-        return self.count > 0
+        return bool(self.signals)
 
-    def request(self) -> None:
-        self.count += 1
+    def request(self, number: int = signal.SIGTERM) -> None:
+        self.signals.append(number)
 
     @contextmanager
     def on_signals(self, *, insist: bool = False) -> Iterator["StopRequest"]:
@@ -55,7 +55,7 @@ class StopRequest:
         def handle(number: int, _frame: object) -> None:
             if insist and self and number == signal.SIGINT:
                 raise KeyboardInterrupt
-            self.request()
+            self.request(number)
 
         # nohup's choice stands.
         numbers = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]

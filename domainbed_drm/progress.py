@@ -10,12 +10,18 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, total: float, unit: str, title: str = "", *, lines: bool = True):
-        self.total, self.unit, self.title, self.done = total, unit, title, 0.0
+    def __init__(self, total: int, unit: str, title: str = "", *, lines: bool = True, visible: bool = True):
+        self.total, self.unit, self.title, self.done = total, unit, title, 0
         self._bar = tqdm(
-            total=total, unit=unit, desc=title, disable=None, leave=False, smoothing=0, unit_scale=unit == "B"
+            total=total,
+            unit=unit,
+            desc=title,
+            disable=None if visible else True,
+            leave=False,
+            smoothing=0,
+            unit_scale=unit == "B",
         )
-        self._lines = lines and self._bar.disable
+        self._lines = lines and visible and self._bar.disable
         self._start = self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -24,7 +30,7 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self._bar.close()
 
-    def advance(self, amount: float = 1) -> None:
+    def advance(self, amount: int = 1) -> None:
         self.done += amount
         self._bar.update(amount)
         now = time.monotonic()
@@ -41,6 +47,6 @@ class Progress:
             )
             print(meter, file=sys.stderr, flush=True)
 
-    def move_to(self, done: float, message: str) -> None:
+    def move_to(self, done: int, message: str) -> None:
         self.advance(done - self.done)
         tqdm.write(message, file=sys.stderr)

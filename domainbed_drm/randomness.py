@@ -33,8 +33,8 @@ def get_streams() -> dict[str, Any]:
 
 def set_streams(streams: dict[str, Any]) -> None:
     random.setstate(streams["python"])
-    keys, *numpy_rest = streams["numpy"]
-    np.random.set_state(("MT19937", keys.numpy().astype(np.uint32), *numpy_rest))
+    keys, position, has_gaussian, gaussian = streams["numpy"]
+    np.random.set_state(("MT19937", keys.numpy().astype(np.uint32), position, has_gaussian, gaussian))
     torch.set_rng_state(streams["torch"])
     if streams["cuda"] is not None and torch.cuda.is_initialized():
         torch.cuda.set_rng_state(streams["cuda"])

@@ -69,11 +69,7 @@ def read_records(path: Path, damaged: list[int] | None = None) -> Iterator[Recor
                 record = None
             if isinstance(record, dict):
                 check_version(record, path)
-            if (
-                isinstance(record, dict)
-                and isinstance(record.get("args"), dict)
-                and type(record.get("step")) is int
-            ):
+            if isinstance(record, dict) and isinstance(record.get("args"), dict) and type(record.get("step")) is int:
                 yield record
             elif line.strip():
                 damaged.append(number)

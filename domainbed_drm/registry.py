@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from importlib import import_module
 from typing import Any, TypeVar
 
 from domainbed_drm.errors import InputError, unknown
+from domainbed_drm.lazy import load
 
 T = TypeVar("T")
 
@@ -28,11 +28,11 @@ class Registry:
     def __getitem__(self, name: str) -> Any:
         prefix, colon, rest = name.partition(":")
         if colon and prefix in self._sources:
-            return _load(self._sources[prefix])(rest)
+            return load(self._sources[prefix])(rest)
         if name in self._added:
             return self._added[name]
         if name in self.builtins:
-            return _load(self.builtins[name])
+            return load(self.builtins[name])
         raise unknown(self.kind, name, self)
 
     def add(self, name: str, entry: T) -> T:
@@ -49,11 +49,6 @@ class Registry:
         """A sort key that needs no plugin."""
         order = list(self.builtins)
         return (order.index(name) if name in self.builtins else len(order), name)
-
-
-def _load(path: str) -> Any:
-    module, attribute = path.split(":")
-    return getattr(import_module(f"domainbed_drm.{module}"), attribute)
 
 
 ALGORITHMS = Registry(

@@ -56,13 +56,9 @@ class RunFolder:
     def refuse_other_run(self, args: dict[str, Any]) -> None:
         header = self.header()
         if header is None:
-            found = [
-                name for name in (RESULTS, DONE, "model.pkl", "checkpoint.pt") if (self.path / name).exists()
-            ]
+            found = [name for name in (RESULTS, DONE, "model.pkl", "checkpoint.pt") if (self.path / name).exists()]
             if found:
-                raise InputError(
-                    f"{self.path} holds a different run ({found[0]}); choose another --output_dir"
-                )
+                raise InputError(f"{self.path} holds a different run ({found[0]}); choose another --output_dir")
             return
         theirs, ours = (identity_of(a) | {"data": a.get("dataset_digest")} for a in (header["args"], args))
         if keys := differing_keys([theirs, ours]):
@@ -81,6 +77,12 @@ class RunFolder:
     def failure(self) -> str | None:
         """The cause of the last attempt's failure."""
         return (self._read("failure.json") or {}).get("cause")
+
+    def failed_since(self, time: float) -> bool:
+        try:
+            return (self.path / "failure.json").stat().st_mtime >= time
+        except OSError:
+            return False
 
     def write_failure(self, cause: str, details: str = "") -> None:
         with suppress(OSError):  # the cause may be a full disk

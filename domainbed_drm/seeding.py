@@ -24,8 +24,6 @@ def seed_hash(*args: Any) -> int:
     return int.from_bytes(digest, "big") % 2**31
 
 
-def run_seed(
-    dataset: str, algorithm: str, test_envs: Iterable[int], hparams_seed: int, trial_seed: int
-) -> int:
+def run_seed(dataset: str, algorithm: str, test_envs: Iterable[int], hparams_seed: int, trial_seed: int) -> int:
     """The seed that a sweep gives a run. A borrowed algorithm (`source:Name`) keeps the seed of its name."""
     return seed_hash(dataset, algorithm.rpartition(":")[2], list(test_envs), hparams_seed, trial_seed)

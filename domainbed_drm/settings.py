@@ -25,9 +25,7 @@ _HPARAM = "hparams."
 
 def setting_of(args: Mapping[str, Any]) -> Setting:
     info = CATALOGUE.get(args["dataset"])
-    setting = {
-        name: args.get(name) or (info and getattr(info, name)) for name in ("steps", "checkpoint_freq")
-    }
+    setting = {name: args.get(name) or (info and getattr(info, name)) for name in ("steps", "checkpoint_freq")}
     setting |= {name: args[name] for name, default in DEFAULTS.items() if args.get(name, default) != default}
     overrides = args.get("hparams") or {}
     overrides = json.loads(overrides) if isinstance(overrides, str) else overrides

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from domainbed_drm.datasets.catalogue import DatasetInfo, dataset_info
+from domainbed_drm.datasets.catalogue import DatasetInfo, absolute_reference, dataset_info
 from domainbed_drm.errors import InputError
 from domainbed_drm.files import sha256_of
 from domainbed_drm.hparams import SearchSpace, search_space
@@ -90,10 +90,14 @@ class RunSpec:
             )
         if self.skip_model_save and self.save_best_model:
             raise InputError("--save_best_model contradicts --skip_model_save")
+        hparams = self.space().overrides
+        if hparams.get("backbone_weights", "random") != "random":
+            hparams["backbone_weights"] = os.path.abspath(os.path.expanduser(hparams["backbone_weights"]))
         return replace(
             self,
+            dataset=absolute_reference(self.dataset),
             test_envs=tuple(sorted(self.test_envs)),
-            hparams=self.space().overrides,
+            hparams=hparams,
             steps=self.steps or info.steps,
             checkpoint_freq=self.checkpoint_freq or info.checkpoint_freq,
         )
@@ -127,9 +131,7 @@ class RunSpec:
             elif value is True:
                 words.append(flag)
             else:
-                texts = (
-                    value if name == "plugin" else [json.dumps(value) if name == "hparams" else str(value)]
-                )
+                texts = value if name == "plugin" else [json.dumps(value) if name == "hparams" else str(value)]
                 for text in texts:
                     words += [f"{flag}={text}"] if text.startswith("-") else [flag, text]
         return words
@@ -141,6 +143,6 @@ class RunSpec:
 @kept_warm
 def _weights_digest(path: str) -> str:
     try:
-        return sha256_of(Path(path).expanduser())
+        return sha256_of(Path(path))
     except OSError as error:
         raise InputError(f"can't read the backbone_weights file {path}: {error.strerror}") from error

@@ -25,12 +25,7 @@ def _parser() -> Parser:
     add("--algorithm", metavar="NAME", help="default: ERM")
     add("--test_envs", type=int, nargs="+", metavar="I", help="the held-out domains, by index (default: 0)")
     add("--output_dir", type=path, metavar="DIR", help="the run's folder (default: train_output)")
-    add(
-        "--hparams_seed",
-        type=seed,
-        metavar="N",
-        help="which draw of hyperparameters; 0 (default) is the defaults",
-    )
+    add("--hparams_seed", type=seed, metavar="N", help="which draw of hyperparameters; 0 (default) is the defaults")
     add("--trial_seed", type=seed, metavar="N", help="seeds the splits and the draw (default: 0)")
     add("--seed", type=seed, metavar="N", help="seeds everything else (default: 0)")
     parser.switch("single_source", "mark the run for the collector's source × target table")
@@ -60,7 +55,7 @@ def _run(spec: RunSpec, folder: RunFolder) -> bool:
     from domainbed_drm.training import report
     from domainbed_drm.training.run import Run
 
-    with Run(spec) as run:
+    with Run(spec, check_images=True) as run:
         make_folder(folder.path)
         check_locking(folder.path)
         with folder.claim(wait=3), StopRequest().on_signals(insist=True) as stop:

@@ -37,10 +37,7 @@ def coral_penalty(features: Sequence[Tensor]) -> Tensor:
         return _mean_over_pairs(gap, means) + _mean_over_pairs(gap, [root.T @ root for root in roots])
     # ⟨AᵀA, BᵀB⟩ = ‖ABᵀ‖², so small batches need no width × width matrix.
     joined = torch.cat(roots)
-    inner = [
-        [block.sum() for block in row.split(sizes, dim=1)]
-        for row in (joined @ joined.T).square().split(sizes)
-    ]
+    inner = [[block.sum() for block in row.split(sizes, dim=1)] for row in (joined @ joined.T).square().split(sizes)]
     spread = _mean_over_pairs(lambda i, j: inner[i][i] + inner[j][j] - 2 * inner[i][j], range(len(features)))
     return _mean_over_pairs(gap, means) + spread / width**2
 

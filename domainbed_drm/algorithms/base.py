@@ -62,10 +62,10 @@ class Algorithm(nn.Module):
         "freeze_bn": Hparam(True),
     }
     MIN_BATCH_SIZE: ClassVar[int] = 1
+    ENCODER_PER_DOMAIN: ClassVar[bool] = False
+    RESUMABLE: ClassVar[bool] = True  # False: an interrupted run starts again
 
-    def __init__(
-        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]
-    ):
+    def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         super().__init__()
         defaults = {name: hparam.default for name, hparam in declared_hparams(type(self)).items()}
         self.hparams: Hparams = defaults | dict(hparams)

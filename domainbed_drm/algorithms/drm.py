@@ -8,15 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_drm.algorithms.alignment import MMD_GAMMA, coral_penalty
-from domainbed_drm.algorithms.base import (
-    Algorithm,
-    Metrics,
-    Minibatches,
-    Prediction,
-    Unlabeled,
-    entropy,
-    evaluating,
-)
+from domainbed_drm.algorithms.base import Algorithm, Metrics, Minibatches, Prediction, Unlabeled, entropy, evaluating
 from domainbed_drm.algorithms.parts import adam, descend, domain_losses, forward_together
 from domainbed_drm.algorithms.selectors import HeadLayout, SelectorBank
 from domainbed_drm.algorithms.weighting import combine, group_means, head_weights
@@ -54,25 +46,17 @@ class DRM(Algorithm):
     }
     EXTRA_HEADS: ClassVar[int] = 0
 
-    def __init__(
-        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]
-    ):
+    def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         super().__init__(input_shape, num_classes, num_domains, hparams)
-        self.featurizer = self.new_featurizer(input_shape, num_domains)
-        encoders = len(getattr(self.featurizer, "encoders", [self.featurizer]))
-        width = self.featurizer.n_outputs // encoders
-        self.layout = HeadLayout(num_domains, num_domains + self.EXTRA_HEADS, encoders, width)
+        encoders = [Featurizer(input_shape, self.hparams) for _ in range(num_domains if self.ENCODER_PER_DOMAIN else 1)]
+        self.featurizer: Any = _JoinedEncoders(encoders) if self.ENCODER_PER_DOMAIN else encoders[0]
+        width = encoders[0].n_outputs
+        self.layout = HeadLayout(num_domains, num_domains + self.EXTRA_HEADS, len(encoders), width)
         self.heads = nn.ModuleList(
-            Classifier(width, num_classes, self.hparams["nonlinear_classifier"])
-            for _ in range(self.layout.num_heads)
+            Classifier(width, num_classes, self.hparams["nonlinear_classifier"]) for _ in range(self.layout.num_heads)
         )
         self.optimizer = adam(self.parameters(), self.hparams["lr"], self.hparams["weight_decay"])
-        self.selectors = SelectorBank(
-            self.layout, self.hparams
-        )  # after the optimizer, which must not own them
-
-    def new_featurizer(self, input_shape: Sequence[int], num_domains: int) -> Any:
-        return Featurizer(input_shape, self.hparams)
+        self.selectors = SelectorBank(self.layout, self.hparams)  # after the optimizer, which must not own them
 
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
         features = forward_together(self.featurizer, minibatches)
@@ -89,9 +73,7 @@ class DRM(Algorithm):
     def calibrate(self, sources: Sequence[Iterable[Tensor]]) -> None:
         with evaluating(self):
             batches = ([source] if isinstance(source, Tensor) else source for source in sources)
-            self.selectors.show(
-                "calibrate", [torch.cat([self.featurizer(x) for x in own]) for own in batches]
-            )
+            self.selectors.show("calibrate", [torch.cat([self.featurizer(x) for x in own]) for own in batches])
 
     def head_logits(self, x: Tensor) -> Tensor:
         """Of shape (heads, samples, classes)."""
@@ -111,9 +93,7 @@ class DRM(Algorithm):
     def infer(self, x: Tensor) -> Prediction:
         features = self.featurizer(x)
         logits = self._heads_on(features)
-        scores = {
-            name: self._by_scope(score(features, logits)) for name, score in self.selectors.named().items()
-        }
+        scores = {name: self._by_scope(score(features, logits)) for name, score in self.selectors.named().items()}
         variants = {
             Choice(selector, scope, gamma).name: combine(logits, head_weights(scoped, gamma))
             for selector, by_scope in scores.items()
@@ -125,15 +105,13 @@ class DRM(Algorithm):
         own = self.choice
         own_scores = scores[own.selector][own.scope]
         chosen, entropies = head_weights(own_scores, torch.inf), entropy(logits)
-        diagnostics = {}
+        diagnostics: dict[str, Tensor] = {}
         for k in range(len(logits)):
             variants[f"head{k}"] = logits[k]
             diagnostics |= {f"head{k}_entropy": entropies[k], f"head{k}_chosen": chosen[k]}
         if type(self).predict is not DRM.predict:
             return Prediction(self.predict(x), variants, diagnostics)
-        return Prediction(
-            combine(logits, head_weights(own_scores, own.gamma)), variants, diagnostics, own.name
-        )
+        return Prediction(combine(logits, head_weights(own_scores, own.gamma)), variants, diagnostics, own.name)
 
     def eval_batch_size(self, proposed: int) -> int:
         group = self.hparams["drm_group_size"]
@@ -141,14 +119,10 @@ class DRM(Algorithm):
 
     @property
     def choice(self) -> Choice:
-        return Choice(
-            self.hparams["drm_selector"], self.hparams["drm_scope"], float(self.hparams["drm_gamma"])
-        )
+        return Choice(self.hparams["drm_selector"], self.hparams["drm_scope"], float(self.hparams["drm_gamma"]))
 
     def _heads_on(self, features: Tensor) -> Tensor:
-        return torch.stack(
-            [head(own) for head, own in zip(self.heads, self.layout.by_head(features), strict=True)]
-        )
+        return torch.stack([head(own) for head, own in zip(self.heads, self.layout.by_head(features), strict=True)])
 
     def _by_scope(self, scores: Tensor) -> dict[str, Tensor]:
         return {"sample": scores, "batch": group_means(scores, self.hparams["drm_group_size"])}
@@ -173,9 +147,7 @@ class DRM_Pooled(DRM):
 
     def objective(self, features: Sequence[Tensor], minibatches: Minibatches) -> tuple[Tensor, Metrics]:
         loss, metrics = super().objective(features, minibatches)
-        pooled = F.cross_entropy(
-            self.heads[-1](torch.cat(list(features))), torch.cat([y for _, y in minibatches])
-        )
+        pooled = F.cross_entropy(self.heads[-1](torch.cat(list(features))), torch.cat([y for _, y in minibatches]))
         return loss + pooled, metrics | {"pooled_loss": pooled.detach()}
 
 
@@ -192,8 +164,7 @@ class _JoinedEncoders(nn.Module):
 class DRM_Separate(DRM):
     """The paper's ablation: an encoder for each source domain."""
 
-    def new_featurizer(self, input_shape: Sequence[int], num_domains: int) -> Any:
-        return _JoinedEncoders([Featurizer(input_shape, self.hparams) for _ in range(num_domains)])
+    ENCODER_PER_DOMAIN = True
 
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
         # A pass of its own, in evaluation mode: dropout on one encoder alone would give the domain away.

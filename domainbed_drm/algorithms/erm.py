@@ -17,14 +17,10 @@ from domainbed_drm.networks import Classifier, Featurizer
 class ERM(Algorithm):
     """One classifier on the pooled source domains."""
 
-    def __init__(
-        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]
-    ):
+    def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.featurizer = Featurizer(input_shape, self.hparams)
-        self.classifier = Classifier(
-            self.featurizer.n_outputs, num_classes, self.hparams["nonlinear_classifier"]
-        )
+        self.classifier = Classifier(self.featurizer.n_outputs, num_classes, self.hparams["nonlinear_classifier"])
         self.network = nn.Sequential(self.featurizer, self.classifier)
         self.optimizer = self.new_optimizer()
 
@@ -51,6 +47,4 @@ class ERM_Gray(ERM):
     def check_hparams(cls, hparams: Mapping[str, Any], dataset: DatasetInfo) -> None:
         super().check_hparams(hparams, dataset)
         if hparams["freeze_backbone"]:
-            raise InputError(
-                f"{cls.__name__} needs pixels, and freeze_backbone would give it colour features"
-            )
+            raise InputError(f"{cls.__name__} needs pixels, and freeze_backbone would give it colour features")

@@ -19,9 +19,7 @@ class AnnealedPenalty(ERM):
 
     PREFIX: ClassVar[str]
 
-    def __init__(
-        self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]
-    ):
+    def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.updates = UpdateCounter()
 

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from domainbed_drm.algorithms.base import Minibatches
 
 
-def adam(
-    parameters: Iterable[nn.Parameter], lr: float, weight_decay: float = 0.0, **options: Any
-) -> torch.optim.Adam:
+def adam(parameters: Iterable[nn.Parameter], lr: float, weight_decay: float = 0.0, **options: Any) -> torch.optim.Adam:
     optimizer = torch.optim.Adam(parameters, lr=lr, weight_decay=weight_decay, fused=True, **options)
     optimizer.register_step_pre_hook(_align_gradients)
     return optimizer

@@ -94,9 +94,7 @@ class CosineDistance(CentroidSelector):
         # Double precision: features after a ReLU are nearly parallel, and the score is what is left of 1.
         directions = self.layout.by_head(features.double())
         centroids = F.normalize(self.head_centroids().double(), dim=2)
-        cosines = [
-            x @ c[0] / x.norm(dim=1).clamp_min(1e-12) for x, c in zip(directions, centroids, strict=True)
-        ]
+        cosines = [x @ c[0] / x.norm(dim=1).clamp_min(1e-12) for x, c in zip(directions, centroids, strict=True)]
         return (1 - torch.stack(cosines)).clamp_min(0)
 
 
@@ -121,9 +119,7 @@ class DomainDiscriminator(Selector):
         self.optimizer = adam(self.network.parameters(), self.LEARNING_RATE)
 
     def observe(self, features: Sequence[Tensor]) -> None:
-        domains = torch.cat(
-            [own.new_full((len(own),), k, dtype=torch.long) for k, own in enumerate(features)]
-        )
+        domains = torch.cat([own.new_full((len(own),), k, dtype=torch.long) for k, own in enumerate(features)])
         descend(self.optimizer, F.cross_entropy(self.network(torch.cat(list(features))), domains))
 
     def forward(self, features: Tensor, head_logits: Tensor) -> Tensor:
@@ -166,22 +162,14 @@ class SelectorBank(nn.Module):
                 with side_stream(seed_hash(self.seed, name, hook, self.updates.value)):
                     getattr(member, hook)([own.clone() for own in features])
 
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """A model stays usable whichever selector plugins are loaded: it keeps those that both sides have."""
         start = f"{prefix}members."
-        saved = {
-            key: key.removeprefix(start).partition(".")[0] for key in state_dict if key.startswith(start)
-        }
+        saved = {key: key.removeprefix(start).partition(".")[0] for key in state_dict if key.startswith(start)}
         for key, owner in saved.items():
             if owner not in self.members:
                 del state_dict[key]
         for name, member in self.named().items():
-            if (
-                name not in SELECTORS.builtins
-                and member.state_dict()
-                and self._key(name) not in saved.values()
-            ):
+            if name not in SELECTORS.builtins and member.state_dict() and self._key(name) not in saved.values():
                 del self.members[self._key(name)]
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

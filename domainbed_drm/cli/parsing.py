@@ -11,22 +11,21 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from domainbed_drm.errors import InputError, log, unknown
+from domainbed_drm.lazy import load
 from domainbed_drm.warm import keep_warm
 
 
 class Parser(argparse.ArgumentParser):
     """Takes `--data-dir` beside `--data_dir`, and raises InputError instead of printing the usage."""
 
-    def __init__(self, *args: Any, **kwargs: Any):
-        super().__init__(*args, **kwargs | {"allow_abbrev": False})
+    def __init__(self, prog: str, description: str | None = None):
+        super().__init__(prog, description=description, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 
     def read(self, argv: Iterable[str], namespace: argparse.Namespace | None = None) -> argparse.Namespace:
-        words = [
-            re.sub(r"^--([\w-]+)(?==|$)", lambda m: "--" + m[1].replace("-", "_"), word) for word in argv
-        ]
+        words = [re.sub(r"^--([\w-]+)(?==|$)", lambda m: "--" + m[1].replace("-", "_"), word) for word in argv]
         known = self._option_string_actions
         for word in words[: words.index("--")] if "--" in words else words:
             flag = word.partition("=")[0]
@@ -37,15 +36,13 @@ class Parser(argparse.ArgumentParser):
     def switch(self, name: str, help: str) -> None:
         """A flag without a value. `--no_NAME` turns off what a recipe turns on."""
         self.add_argument(f"--{name}", action="store_true", default=None, help=help)
-        self.add_argument(
-            f"--no_{name}", action="store_false", default=None, dest=name, help=argparse.SUPPRESS
-        )
+        self.add_argument(f"--no_{name}", action="store_false", default=None, dest=name, help=argparse.SUPPRESS)
 
 
 class Value:
-    """An argument type, which can also check a value that a recipe has already typed."""
+    """An argument type whose refusal says what is wanted."""
 
-    def __init__(self, kind: type, wanted: str, holds: Callable[[Any], object] = lambda value: True):
+    def __init__(self, kind: Callable[[str], Any], wanted: str, holds: Callable[[Any], object] = lambda value: True):
         self.kind, self.wanted, self.holds = kind, wanted, holds
 
     def __call__(self, text: str) -> Any:
@@ -112,6 +109,13 @@ def say(text: str) -> None:
         print(text, file=sys.stderr)
 
 
+def confirm(question: str) -> bool:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise InputError("there is no terminal to ask for confirmation on; pass --skip_confirmation")
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
 def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> int:
     """The exit status of `command`: 0 done, 1 some work failed, 2 bad usage or input."""
     handler = _Warnings()
@@ -139,10 +143,8 @@ def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | N
         log.removeHandler(handler)
 
 
-def dispatch(
-    prog: str, commands: dict[str, tuple[str, Callable[[Sequence[str]], int]]], argv: Sequence[str]
-) -> int:
-    """Run the command that the first word names. `commands` gives each one's summary and function."""
+def dispatch(prog: str, commands: dict[str, tuple[str, str]], argv: Sequence[str]) -> int:
+    """Run the command that the first word names. `commands` gives each one's summary and `module:function`."""
     if argv and argv[0] in ("-h", "--help"):
         width = max(map(len, commands))
         print(f"usage: {prog} COMMAND [flags]    (COMMAND --help lists its flags)\n")
@@ -153,4 +155,4 @@ def dispatch(
     name = argv[0].replace("-", "_")
     if name not in commands:
         raise unknown("command", argv[0], commands)
-    return commands[name][1](argv[1:])
+    return load(commands[name][1])(argv[1:])

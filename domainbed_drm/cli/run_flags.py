@@ -8,11 +8,7 @@ from domainbed_drm.spec import EVAL_MODES
 
 def add_plugin_flag(parser: Parser) -> None:
     parser.add_argument(
-        "--plugin",
-        action="extend",
-        nargs="+",
-        metavar="FILE_OR_MODULE",
-        help="load algorithms, datasets and more",
+        "--plugin", action="extend", nargs="+", metavar="FILE_OR_MODULE", help="load algorithms, datasets and more"
     )
 
 
@@ -26,12 +22,7 @@ def add_run_flags(parser: Parser) -> None:
     add("--data_dir", type=path, metavar="DIR", help="where the datasets are (default: datasets)")
     add("--hparams", type=json_object, metavar="JSON", help="hyperparameters to fix, as a JSON object")
     add("--steps", type=whole(1), metavar="N", help="training steps (default: the dataset's, 5,001)")
-    add(
-        "--checkpoint_freq",
-        type=whole(1),
-        metavar="N",
-        help="steps between evaluations (default: the dataset's)",
-    )
+    add("--checkpoint_freq", type=whole(1), metavar="N", help="steps between evaluations (default: the dataset's)")
     add(
         "--holdout_fraction",
         type=Value(float, "a fraction above 0 and below 1, such as 0.2", lambda value: 0 < value < 1),
@@ -67,12 +58,7 @@ def add_run_flags(parser: Parser) -> None:
         metavar="DIR",
         help="for frozen features and decoded images (default: ~/.cache/domainbed_drm)",
     )
-    add(
-        "--save_interval",
-        type=SECONDS,
-        metavar="S",
-        help="seconds between resumable checkpoints (default: 600)",
-    )
+    add("--save_interval", type=SECONDS, metavar="S", help="seconds between resumable checkpoints (default: 600)")
     parser.switch("skip_model_save", "write no model.pkl")
     parser.switch("save_best_model", "also write model_best.pkl, from the best source-validation step")
     parser.switch("save_model_every_checkpoint", "also write model_stepN.pkl at each evaluation")

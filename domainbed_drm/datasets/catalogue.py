@@ -1,5 +1,6 @@
 """What is known of each dataset without opening it. Imports no torch, so that tables can name domains."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -58,6 +59,16 @@ CATALOGUE = dict(
         _entry("WILDSFMoW", "region_0 region_1 region_2 region_3 region_4 region_5"),
     ]
 )
+
+
+def is_own_data(reference: str) -> bool:
+    return reference.startswith(("folder:", "manifest:"))
+
+
+def absolute_reference(reference: str) -> str:
+    """A reference that means the same in any working folder."""
+    kind, _, path = reference.partition(":")
+    return f"{kind}:{os.path.abspath(os.path.expanduser(path))}" if is_own_data(reference) and path else reference
 
 
 def dataset_info(reference: str) -> DatasetInfo:

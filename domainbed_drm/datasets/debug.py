@@ -14,8 +14,7 @@ class _Noise(MultipleDomainDataset):
         side = 28 if self.SMALL_IMAGES else hparams.get("image_size", IMAGE_SIZE)
         self.input_shape, self.num_classes = (3, side, side), 2
         self.datasets = [
-            TensorDomain(torch.randn(16, *self.input_shape), torch.randint(2, (16,)))
-            for _ in self.ENVIRONMENTS
+            TensorDomain(torch.randn(16, *self.input_shape), torch.randint(2, (16,))) for _ in self.ENVIRONMENTS
         ]
 
 

@@ -32,8 +32,6 @@ class ColoredDigits(MultipleDomainDataset, catalogued=True):
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Mapping[str, Any]):
         self.datasets = [
-            coloured(
-                torch.cat([images.roll(by, (1, 2)) for by in _SHIFTS]), digits.repeat(len(_SHIFTS)), noise
-            )
+            coloured(torch.cat([images.roll(by, (1, 2)) for by in _SHIFTS]), digits.repeat(len(_SHIFTS)), noise)
             for (images, digits), noise in zip(deal(*_enlarged_digits(), 3), COLOUR_NOISE, strict=True)
         ]

@@ -113,7 +113,5 @@ class RotatedMNIST(MultipleDomainDataset, catalogued=True):
 
 def _rotated(images: Tensor, angle: int) -> Tensor:
     # Pillow, not torch: their bilinear rotations differ at the edges and in rounding.
-    turned = (
-        Image.fromarray(image).rotate(angle, Image.Resampling.BILINEAR).tobytes() for image in images.numpy()
-    )
+    turned = (Image.fromarray(image).rotate(angle, Image.Resampling.BILINEAR).tobytes() for image in images.numpy())
     return torch.frombuffer(bytearray(b"".join(turned)), dtype=torch.uint8).view(-1, 1, 28, 28)

@@ -40,9 +40,7 @@ class PretrainedEncoder(Encoder):
             raise
         except Exception as error:
             if weights:
-                raise InputError(
-                    f"can't build {backbone.name} from {weights} weights: {describe(error)}"
-                ) from error
+                raise InputError(f"can't build {backbone.name} from {weights} weights: {describe(error)}") from error
             raise InputError(
                 f"can't get the pretrained weights of {backbone.name} ({describe(error)}). "
                 'Without a network, copy them to a file and add "backbone_weights": "FILE" to --hparams.'
@@ -51,9 +49,7 @@ class PretrainedEncoder(Encoder):
             with torch.no_grad():
                 self.n_outputs = self.network.eval()(torch.zeros(1, *input_shape)).shape[1]
         except (RuntimeError, AssertionError, ValueError) as error:
-            raise InputError(
-                f"{backbone.name} can't take images of shape {input_shape}: {describe(error)}"
-            ) from error
+            raise InputError(f"{backbone.name} can't take images of shape {input_shape}: {describe(error)}") from error
         self.dropout = nn.Dropout(dropout)
         self.freeze_bn = freeze_bn
         self.train()

@@ -43,9 +43,7 @@ def mean_of_cells(cells: Sequence[Cell | None]) -> Cell | None:
     return Cell(mean, None, min(cell.n_trials for cell in present), any(cell.diverged for cell in present))
 
 
-def average_within_trials(
-    by_domain: Sequence[Mapping[int, Selected]], measure: Measure = test_accuracy
-) -> Cell | None:
+def average_within_trials(by_domain: Sequence[Mapping[int, Selected]], measure: Measure = test_accuracy) -> Cell | None:
     """Over the trials that have every domain."""
     trials = [trial for trial in by_domain[0] if all(trial in by_trial for by_trial in by_domain)]
     if not trials:

@@ -58,9 +58,7 @@ class Experiment:
         ]
 
 
-def group_runs(
-    runs: Sequence[RunScores], unrecorded: Sequence[str], include_incomplete: bool
-) -> list[Experiment]:
+def group_runs(runs: Sequence[RunScores], unrecorded: Sequence[str], include_incomplete: bool) -> list[Experiment]:
     """Experiments in the order of the tables. Warns of every run that is left out."""
     groups = defaultdict(list)
     for run in runs:
@@ -71,18 +69,14 @@ def group_runs(
     unfinished = [run.path for run in runs if not run.finished]
     if include_incomplete and unfinished:
         log.warning(
-            "counted %s as if finished: %s",
-            counted(len(unfinished), "incomplete run"),
-            abridged(unfinished, 20),
+            "counted %s as if finished: %s", counted(len(unfinished), "incomplete run"), abridged(unfinished, 20)
         )
     elif unfinished:
         left_out = counted(len(unfinished), "incomplete run")
         log.warning("left out %s (--include_incomplete counts them): %s", left_out, abridged(unfinished, 20))
     if unrecorded:
         log.warning(
-            "left out %s with no record: %s",
-            counted(len(unrecorded), "incomplete run"),
-            abridged(unrecorded, 20),
+            "left out %s with no record: %s", counted(len(unrecorded), "incomplete run"), abridged(unrecorded, 20)
         )
     if cut := [run.path for run in runs if not run.has_last_step]:
         log.warning("the oracle leaves out runs whose last record is damaged: %s", abridged(cut, 20))
@@ -105,9 +99,7 @@ def _experiments_of(runs: list[RunScores], include_incomplete: bool) -> list[Exp
     experiments: dict[object, Experiment] = {}
     repeated = []
     for run in sorted(runs, key=lambda run: not run.finished):
-        by_hand = seeds_clash and run.seed != run_seed(
-            run.dataset, run.algorithm, run.test_envs, run.draw, run.trial
-        )
+        by_hand = seeds_clash and run.seed != run_seed(run.dataset, run.algorithm, run.test_envs, run.draw, run.trial)
         seed = run.seed if by_hand else None
         if seed not in experiments:
             setting = run.setting | ({"seed": seed} if by_hand else {})

@@ -83,9 +83,7 @@ def _read_folder(folder: Path) -> list[RunScores]:
             else:
                 attempts[-1].append(record)
         is_done = os.path.exists(f"{folder}/{DONE}")
-        runs = [
-            _scores(str(folder), records, is_done, bool(damaged), len(attempts) > 1) for records in attempts
-        ]
+        runs = [_scores(str(folder), records, is_done, bool(damaged), len(attempts) > 1) for records in attempts]
     except FileNotFoundError:
         return []
     except InputError:
@@ -117,9 +115,7 @@ def _scores(path: str, records: list[Record], is_done: bool, is_damaged: bool, i
     # A variant that only some records have could not be selected as the others are.
     variants = [name for name in last.get("variants") or () if all(name in r["variants"] for r in records)]
     tables = [records, *([record["variants"][name] for record in records] for name in variants)]
-    accuracies = np.array(
-        [[list(map(scores.get, keys)) for scores in table] for table in tables], dtype=float
-    )
+    accuracies = np.array([[list(map(scores.get, keys)) for scores in table] for table in tables], dtype=float)
 
     setting = setting_of(args) | ({"data": args["dataset_digest"][:8]} if args.get("dataset_digest") else {})
     if "format_version" not in last:

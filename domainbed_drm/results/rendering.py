@@ -65,9 +65,7 @@ class _Style:
 
 def as_text(tables: Sequence[Table]) -> str:
     style = _Style(one_line, "+/-", "simple")
-    blocks = (
-        [one_line(t.title), *[style.grid(t) for _ in t.rows[:1]], *map(one_line, t.notes)] for t in tables
-    )
+    blocks = ([one_line(t.title), *[style.grid(t) for _ in t.rows[:1]], *map(one_line, t.notes)] for t in tables)
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
@@ -82,9 +80,7 @@ def as_markdown(tables: Sequence[Table]) -> str:
 
 def as_latex(tables: Sequence[Table]) -> str:
     """A document that compiles as it is."""
-    style = _Style(
-        escape_latex, r"$\pm$", "latex_raw"
-    )  # tabulate's booktabs layout would escape a second time
+    style = _Style(escape_latex, r"$\pm$", "latex_raw")  # tabulate's booktabs layout would escape a second time
     body = []
     for table in tables:
         body.append(rf"\subsection*{{{style.escape(table.title)}}}")

@@ -13,12 +13,8 @@ from domainbed_drm.variants import SCOPES, Choice, is_transductive, other_scope,
 
 PRINTED_NAMES = {"DRM_CORAL": "DRM+CORAL", "ERM_Gray": "ERM (gray)"}
 TRANSDUCTIVE_MARK = "*"
-TRANSDUCTIVE_NOTE = (
-    "Transductive: each group of test samples chooses together, and must come from one domain."
-)
-ORACLE_NOTE = (
-    "The oracle selects with labels of the held-out domain, so it is not a domain-generalization result."
-)
+TRANSDUCTIVE_NOTE = "Transductive: each group of test samples chooses together, and must come from one domain."
+ORACLE_NOTE = "The oracle selects with labels of the held-out domain, so it is not a domain-generalization result."
 
 
 @dataclass(frozen=True)
@@ -57,10 +53,7 @@ def rows_of(experiment: Experiment, rule: str) -> list[Row]:
     """A row for the algorithm's own prediction, and one for each variant that has any cell under the rule."""
     chosen = [select(experiment, rule, (target,), target) for target in range(len(experiment.domains))]
     variants = sorted({""}.union(*chosen), key=variant_order)
-    return [
-        Row(experiment, variant, [by_variant.get(variant, {}) for by_variant in chosen])
-        for variant in variants
-    ]
+    return [Row(experiment, variant, [by_variant.get(variant, {}) for by_variant in chosen]) for variant in variants]
 
 
 def setting_notes(experiments: Sequence[Experiment]) -> list[str]:
@@ -80,14 +73,10 @@ def setting_notes(experiments: Sequence[Experiment]) -> list[str]:
         if facts := [fact for fact in ("" if same_size else sizes[experiment], given) if fact]:
             own.setdefault(", ".join(facts), []).append(experiment.algorithm)
     if own:
-        notes.append(
-            "Rows differ: " + "; ".join(f"{', '.join(names)}: {fact}" for fact, names in own.items()) + "."
-        )
+        notes.append("Rows differ: " + "; ".join(f"{', '.join(names)}: {fact}" for fact, names in own.items()) + ".")
     frozen = [e.algorithm for e in experiments if e.setting.get(hparam_key("freeze_backbone"))]
     if frozen:
-        whose = (
-            "" if len(frozen) == len(experiments) else f" in the freeze_backbone rows of {', '.join(frozen)}"
-        )
+        whose = "" if len(frozen) == len(experiments) else f" in the freeze_backbone rows of {', '.join(frozen)}"
         notes.append(f"Features were frozen{whose}: only a neck and the heads were trained.")
     return notes
 
@@ -106,9 +95,7 @@ def missing_notes(experiments: Iterable[Experiment], rule: str) -> list[str]:
             needed += combinations(domains, 2)
         notes += missing_note(experiment, needed)
         variants = {run.variants for run in experiment.runs.values() if len(run.test_envs) == 1}
-        if partial := [
-            name for name in experiment.variants if variants and any(name not in v for v in variants)
-        ]:
+        if partial := [name for name in experiment.variants if variants and any(name not in v for v in variants)]:
             notes.append(f"Only some runs of {experiment.name} scored {abridged(partial, 3)}.")
     if without_pairs:
         names = abridged(list(dict.fromkeys(experiment.algorithm for experiment in without_pairs)), 8)
@@ -123,6 +110,5 @@ def missing_note(experiment: Experiment, needed: Iterable[tuple[int, ...]]) -> l
     missing = experiment.missing(needed)
     if not missing:
         return []
-    return [
-        f"Missing or unfinished: {counted(len(missing), 'run')} of {experiment.name}, holding out {abridged(missing, 6)}."
-    ]
+    runs = f"{counted(len(missing), 'run')} of {experiment.name}"
+    return [f"Missing or unfinished: {runs}, holding out {abridged(missing, 6)}."]

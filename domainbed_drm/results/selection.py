@@ -50,9 +50,7 @@ def _leave_one_out(experiment: Experiment, run: RunScores, target: int) -> np.nd
             _, ours, theirs = np.intersect1d(run.steps, pair.steps, return_indices=True)
         for row, variant in enumerate(run.variants):
             if variant in pair.variants and not is_single_head(variant):
-                validation[row, ours, column] = pair.accuracies[
-                    pair.variants.index(variant), theirs, domain, IN
-                ]
+                validation[row, ours, column] = pair.accuracies[pair.variants.index(variant), theirs, domain, IN]
     return _mean(validation)
 
 
@@ -61,11 +59,7 @@ def _mean(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(values).sum(axis=-1) / max(1, values.shape[-1])
 
 
-RULES: dict[str, Rule] = {
-    "training_domain": _training_domain,
-    "leave_one_out": _leave_one_out,
-    "oracle": _oracle,
-}
+RULES: dict[str, Rule] = {"training_domain": _training_domain, "leave_one_out": _leave_one_out, "oracle": _oracle}
 HEADINGS = {
     "training_domain": "training-domain validation set",
     "leave_one_out": "leave-one-domain-out cross-validation",
@@ -82,9 +76,7 @@ def select(experiment: Experiment, rule: str, test_envs: tuple[int, ...], target
         runs = (experiment.runs.get((test_envs, trial, draw)) for draw in experiment.draws)
         best: dict[str, Selected] = {}
         for variant, candidate in _best_steps(experiment, RULES[rule], filter(None, runs), target):
-            if (
-                variant not in best or candidate.validation >= best[variant].validation
-            ):  # ties: the highest draw
+            if variant not in best or candidate.validation >= best[variant].validation:  # ties: the highest draw
                 best[variant] = candidate
         for scope in SCOPES if can_tell_variants_apart and len(best) > 1 else ():
             if candidates := [best[name] for name in auto_candidates(best, scope)]:

@@ -27,17 +27,7 @@ from domainbed_drm.results.selection import HEADINGS, Selected, select
 AVERAGE = "Avg"
 DIVERGED_MARK = "!"
 DIVERGED_NOTE = "A run whose loss diverged was selected."
-COLUMNS = [
-    "selection",
-    "dataset",
-    "algorithm",
-    "variant",
-    "setting",
-    "test_env",
-    "mean",
-    "stderr",
-    "n_trials",
-]
+COLUMNS = ["selection", "dataset", "algorithm", "variant", "setting", "test_env", "mean", "stderr", "n_trials"]
 
 Entry = str | Cell | None  # None: it can't be computed
 
@@ -70,9 +60,7 @@ class Report:
         if row.is_transductive and any(cells):
             self.notes.append(f"{'Variants with -batch' if row.variant else e.name}: {TRANSDUCTIVE_NOTE}")
 
-    def add_table(
-        self, title: str, rule: str, headers: list[str], rows: list[list[Entry]], notes: list[str]
-    ) -> None:
+    def add_table(self, title: str, rule: str, headers: list[str], rows: list[list[Entry]], notes: list[str]) -> None:
         cells = [entry for row in rows for entry in row if isinstance(entry, Cell)]
         marks = [f"{TRANSDUCTIVE_MARK} {TRANSDUCTIVE_NOTE}"] * any(
             str(row[0]).endswith(f" {TRANSDUCTIVE_MARK}") for row in rows
@@ -82,15 +70,11 @@ class Report:
         title = f"{title}, model selection method: {HEADINGS[rule]}"
         self.tables.append(Table(title, headers, rows if cells else [], marks * bool(cells) + notes))
 
-    def explain(
-        self, experiments: Sequence[Experiment], rule: str, missing: list[str] | None = None
-    ) -> list[str]:
+    def explain(self, experiments: Sequence[Experiment], rule: str, missing: list[str] | None = None) -> list[str]:
         """The notes under a table of these experiments."""
         missing = missing_notes(experiments, rule) if missing is None else missing
         settings = setting_notes(experiments)
-        self.notes += [ORACLE_NOTE] * (rule == "oracle") + [
-            f"{experiments[0].dataset}: {note}" for note in settings
-        ]
+        self.notes += [ORACLE_NOTE] * (rule == "oracle") + [f"{experiments[0].dataset}: {note}" for note in settings]
         self.warnings += missing
         return settings + missing
 
@@ -122,21 +106,15 @@ def benchmark(experiments: Sequence[Experiment], rules: Sequence[str]) -> Report
                 if row.is_headline:
                     shown.append([row.title, *_for_reading(cells)])
                     averages[row.title][column] = average_within_trials(row.by_domain)
-            report.add_table(
-                f"Dataset: {dataset}", rule, ["Algorithm", *headers], shown, report.explain(group, rule)
-            )
+            report.add_table(f"Dataset: {dataset}", rule, ["Algorithm", *headers], shown, report.explain(group, rule))
         rows: list[list[Entry]] = []
         for title, by_column in averages.items():
             cells = [by_column.get(column) for column in range(len(datasets))]
             rows.append([title, *cells, mean_of_cells(cells)])
         if any(any(by_column.values()) for by_column in averages.values()):
             notes = ["X: no trial has every domain of that dataset."] * any(None in row for row in rows)
-            notes += [
-                f"{d}: {n}" for d, _, group in datasets for n in setting_notes(group) if "were frozen" in n
-            ]
-            report.add_table(
-                "Averages", rule, ["Algorithm", *(d for d, _, _ in datasets), AVERAGE], rows, notes
-            )
+            notes += [f"{d}: {n}" for d, _, group in datasets for n in setting_notes(group) if "were frozen" in n]
+            report.add_table("Averages", rule, ["Algorithm", *(d for d, _, _ in datasets), AVERAGE], rows, notes)
     return report
 
 
@@ -160,20 +138,14 @@ def train_test(experiments: Sequence[Experiment], rules: Sequence[str]) -> Repor
             notes = [f"{split}: the selected model's mean accuracy on its source domains' {what} data."]
             columns = [f"{domain} {side}" for domain in headers for side in (split, "test")]
             report.add_table(
-                f"Dataset: {dataset}",
-                rule,
-                ["Algorithm", *columns],
-                shown,
-                notes + report.explain(group, rule),
+                f"Dataset: {dataset}", rule, ["Algorithm", *columns], shown, notes + report.explain(group, rule)
             )
     return report
 
 
 def _scored_training_data(experiments: Sequence[Experiment], steps: slice) -> bool:
     """Whether every step that the rule might choose has it, so that a table never mixes two meanings."""
-    runs = (
-        run for e in experiments for run in e.runs.values() if len(run.test_envs) == 1 and run.has_last_step
-    )
+    runs = (run for e in experiments for run in e.runs.values() if len(run.test_envs) == 1 and run.has_last_step)
     return not any(np.isnan(run.accuracies[0, steps, run.sources, IN]).any() for run in runs)
 
 
@@ -189,14 +161,10 @@ def selectors(experiments: Sequence[Experiment], rules: Sequence[str]) -> Report
             for row in rows_of(experiment, rule)[1:]:
                 cells = row_of(row.by_domain)
                 report.add_lines(rule, row, cells)
-                shown.append(
-                    [row.variant + f" {TRANSDUCTIVE_MARK}" * row.is_transductive, *_for_reading(cells)]
-                )
+                shown.append([row.variant + f" {TRANSDUCTIVE_MARK}" * row.is_transductive, *_for_reading(cells)])
             notes = ["Each variant is selected on its own validation accuracy; in auto-*, so is the variant."]
             headers = ["Variant", *experiment.domains, AVERAGE]
-            report.add_table(
-                experiment.name, rule, headers, shown, notes + report.explain([experiment], rule)
-            )
+            report.add_table(experiment.name, rule, headers, shown, notes + report.explain([experiment], rule))
     return report
 
 
@@ -220,9 +188,7 @@ def single_source(experiments: Sequence[Experiment], rules: Sequence[str]) -> Re
                     by_target = [select(experiment, rule, targets, target).get("", {}) for target in targets]
                     row = Row(experiment, "", by_target, experiment.domains[source])
                     cells = row_of(by_target)
-                    report.add_lines(
-                        rule, row, [*cells[:source], None, *cells[source:]], source_env=row.source
-                    )
+                    report.add_lines(rule, row, [*cells[:source], None, *cells[source:]], source_env=row.source)
                     entries = _for_reading(cells)
                     shown.append([row.title, row.source, *entries[:source], "-", *entries[source:]])
             title = f"Dataset: {dataset}, single source (rows) × target (columns)"

@@ -26,6 +26,11 @@ class RunData:
         """What the algorithm is built on."""
         return (self.frozen.n_outputs,) if self.frozen else self.image_shape
 
+    def check_images(self) -> None:
+        for domain in self.domains:
+            if hasattr(domain, "check_images"):
+                domain.check_images()
+
     def split(self, domain: int, part: str) -> Split:
         return next(split for split in self.splits if (split.domain, split.part) == (domain, part))
 

@@ -83,9 +83,7 @@ def inference_time(algorithm: Any, x: Tensor) -> float:
 class Evaluator:
     """Scores a run's splits. It leaves the training's random streams where they were."""
 
-    def __init__(
-        self, spec: RunSpec, algorithm: Any, data: RunData, loader: Loader, is_light: bool, stop: StopRequest
-    ):
+    def __init__(self, spec: RunSpec, algorithm: Any, data: RunData, loader: Loader, is_light: bool, stop: StopRequest):
         self.spec, self.algorithm, self.data, self.loader, self.stop = spec, algorithm, data, loader, stop
         proposed = _batch_size(data.input_shape, loader.device, is_light)
         self.batch_size = algorithm.eval_batch_size(proposed) if hasattr(algorithm, "eval_batch_size") else 64
@@ -105,8 +103,7 @@ class Evaluator:
         for domain in spec.sources:
             self._add(record, self.data.split(domain, "out"), step)
         validation = {
-            name: source_validation(of, spec.sources)
-            for name, of in ({"": record} | record["variants"]).items()
+            name: source_validation(of, spec.sources) for name, of in ({"": record} | record["variants"]).items()
         }
         improved = {name: value for name, value in validation.items() if value > best.get(name, -1)}
 

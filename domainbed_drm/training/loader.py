@@ -42,9 +42,7 @@ class Loader:
         }
         needs_pool = workers > 0 and len(self._stored) < len(domains)
         self._pool = LoaderPool(self._read, workers) if needs_pool else None
-        self._threads = (
-            ThreadPoolExecutor(workers) if workers and len(self._resident) < len(domains) else None
-        )
+        self._threads = ThreadPoolExecutor(workers) if workers and len(self._resident) < len(domains) else None
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def close(self) -> None:
@@ -60,14 +58,10 @@ class Loader:
         placed = torch.from_numpy(indices)
         return placed.pin_memory().to(self.device, non_blocking=True) if self._copies else placed
 
-    def in_order(
-        self, domain: int, indices: np.ndarray, batch_size: int, key: tuple[Any, ...]
-    ) -> Iterator[Batch]:
+    def in_order(self, domain: int, indices: np.ndarray, batch_size: int, key: tuple[Any, ...]) -> Iterator[Batch]:
         placed = self.place(domain, indices)
         starts = range(0, len(indices), batch_size)
-        return self.batches(
-            Request(domain, placed[start : start + batch_size], key, start) for start in starts
-        )
+        return self.batches(Request(domain, placed[start : start + batch_size], key, start) for start in starts)
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
         """A batch for each request, in order, with a bounded number loaded ahead."""
@@ -75,10 +69,7 @@ class Loader:
         for request in requests:
             in_background = self._threads and request.domain not in self._resident
             ahead.append(
-                (
-                    request,
-                    self._threads.submit(self._on_host, request) if self._threads and in_background else None,
-                )
+                (request, self._threads.submit(self._on_host, request) if self._threads and in_background else None)
             )
             if len(ahead) > (2 * self.workers if self._threads else 0):
                 yield self._finish(*ahead.popleft())

@@ -80,9 +80,7 @@ def build_model(
             model = ALGORITHMS[name](shape, saved["model_num_classes"], saved["model_num_domains"], values)
         load_weights(model, saved["model_dict"])
     except (RuntimeError, ValueError, KeyError) as error:
-        raise InputError(
-            f"the model file doesn't fit {name} as it is defined now: {describe(error)}"
-        ) from error
+        raise InputError(f"the model file doesn't fit {name} as it is defined now: {describe(error)}") from error
     if saved["backbone_digest"]:
         backbone = frozen_backbone(Backbone.of(values), tuple(saved["image_shape"]))
         if backbone.digest != saved["backbone_digest"]:

@@ -51,12 +51,8 @@ def conclusion(spec: RunSpec, records: Sequence[Record]) -> str:
 
     def selected(variant: str) -> str:
         scores = [(r["step"], r.get("variants", {}).get(variant) if variant else r) for r in records]
-        step, best = max(
-            (pair for pair in scores if pair[1]), key=lambda p: source_validation(p[1], spec.sources)
-        )
-        tests = ", ".join(
-            f"{best[accuracy_key(t, 'in')]:.1%} on {spec.info.domains[t]}" for t in spec.test_envs
-        )
+        step, best = max((pair for pair in scores if pair[1]), key=lambda p: source_validation(p[1], spec.sources))
+        tests = ", ".join(f"{best[accuracy_key(t, 'in')]:.1%} on {spec.info.domains[t]}" for t in spec.test_envs)
         return f"{tests} (step {step}, validation {source_validation(best, spec.sources):.1%})"
 
     def label(variant: str) -> str:
@@ -67,6 +63,4 @@ def conclusion(spec: RunSpec, records: Sequence[Record]) -> str:
     if other_scope(own) in records[-1].get("variants", {}):
         lines.append(f"With {label(other_scope(own))}: {selected(other_scope(own))}")
     named = f" ({label(own)})" if own else ""
-    return "\n".join(
-        [*lines, f"Test accuracy{named}, selected by training-domain validation: {selected('')}"]
-    )
+    return "\n".join([*lines, f"Test accuracy{named}, selected by training-domain validation: {selected('')}"])

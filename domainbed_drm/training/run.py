@@ -39,9 +39,10 @@ MOST_LOADER_WORKERS = 8
 class Run:
     """Entering it builds the data and the algorithm, and writes nothing in the run's folder. `train` does the rest."""
 
-    def __init__(self, spec: RunSpec, cores: int | None = None):
+    def __init__(self, spec: RunSpec, cores: int | None = None, *, check_images: bool = False):
         self.spec = spec = spec.resolved()
         self.args = spec.args()
+        self.check_images = check_images
         self.folder = RunFolder(Path(spec.output_dir))
         self.hparams = spec.space().for_run(spec.hparams_seed, spec.trial_seed)
         self.device = choose_device(spec.device)
@@ -55,9 +56,9 @@ class Run:
             torch.set_num_threads(self.cores)
             seed_everything(spec.seed)
             self.data = open_data(spec, self.hparams)
-            workers = (
-                min(self.cores, MOST_LOADER_WORKERS) if spec.loader_workers is None else spec.loader_workers
-            )
+            if self.check_images:
+                self.data.check_images()
+            workers = min(self.cores, MOST_LOADER_WORKERS) if spec.loader_workers is None else spec.loader_workers
             self.loader = stack.enter_context(closing(Loader(self.data.domains, self.device, workers)))
             # A light network gains little from threads, and on one its rounding is the same on any share of cores.
             self.is_light = Backbone.of(self.hparams, self.data.input_shape).is_light
@@ -70,9 +71,7 @@ class Run:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def train(
-        self, stop: StopRequest, on_record: Callable[[str, int], None] = lambda line, steps: None
-    ) -> bool:
+    def train(self, stop: StopRequest, on_record: Callable[[str, int], None] = lambda line, steps: None) -> bool:
         """Train from the checkpoint, if any. False if told to stop. The caller holds the folder's claim."""
         spec = self.spec
         self.position = position = self._resume() or self._begin()
@@ -107,9 +106,7 @@ class Run:
     def _new_algorithm(self) -> Any:
         set_streams(self._first_streams)
         cls, data = ALGORITHMS[self.spec.algorithm], self.data
-        algorithm = cls(
-            data.input_shape, len(data.classes), len(self.spec.sources), copy.deepcopy(self.hparams)
-        )
+        algorithm = cls(data.input_shape, len(data.classes), len(self.spec.sources), copy.deepcopy(self.hparams))
         algorithm.to(self.device)
         return algorithm
 
@@ -124,9 +121,7 @@ class Run:
         header = folder.header()
         if header and not self._resumable:
             log.warning(
-                "%s starts again from step 0: %s may keep state that we can't save",
-                folder.path,
-                self.spec.algorithm,
+                "%s starts again from step 0: %s may keep state that we can't save", folder.path, self.spec.algorithm
             )
         if not (header and self._resumable and folder.checkpoint.exists()):
             return None
@@ -160,9 +155,7 @@ class Run:
         adapting = spec.task == "domain_adaptation"
         splits += [split for split in self.data.splits if adapting and split.part == "uda"]
         balanced = hparams.get("class_balanced", False)
-        for batches in training_batches(
-            self.loader, splits, hparams["batch_size"], balanced, spec.seed, steps
-        ):
+        for batches in training_batches(self.loader, splits, hparams["batch_size"], balanced, spec.seed, steps):
             labelled, unlabelled = batches[: len(spec.sources)], batches[len(spec.sources) :]
             yield labelled, [x for x, _ in unlabelled] if adapting else None
 

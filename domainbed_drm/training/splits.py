@@ -25,12 +25,7 @@ class Split:
 
 
 def split_domain(
-    size: int,
-    domain: int,
-    trial_seed: int,
-    holdout_fraction: float,
-    held_out: bool,
-    uda_fraction: float = 0.0,
+    size: int, domain: int, trial_seed: int, holdout_fraction: float, held_out: bool, uda_fraction: float = 0.0
 ) -> dict[str, np.ndarray]:
     def divide(indices: np.ndarray, fraction: float) -> list[np.ndarray]:
         shuffled = np.random.RandomState(seed_hash(trial_seed, domain)).permutation(indices)
@@ -47,9 +42,7 @@ def make_splits(spec: RunSpec, sizes: Sequence[int]) -> list[Split]:
     splits = []
     for domain, size in enumerate(sizes):
         held_out = domain in spec.test_envs
-        parts = split_domain(
-            size, domain, spec.trial_seed, spec.holdout_fraction, held_out, spec.uda_holdout_fraction
-        )
+        parts = split_domain(size, domain, spec.trial_seed, spec.holdout_fraction, held_out, spec.uda_holdout_fraction)
         for part, indices in parts.items():
             if not len(indices):
                 raise InputError(

@@ -12,11 +12,7 @@ from torch.optim import Optimizer
 def capture(algorithm: nn.Module) -> dict[str, Any]:
     names = {parameter: name for name, parameter in algorithm.named_parameters()}
     optimizers = {
-        path: {
-            "kind": type(optimizer).__name__,
-            "covers": _covered(optimizer, names),
-            "state": optimizer.state_dict(),
-        }
+        path: {"kind": type(optimizer).__name__, "covers": _covered(optimizer, names), "state": optimizer.state_dict()}
         for path, optimizer in _optimizers(algorithm)
     }
     return {"model": algorithm.state_dict(), "optimizers": optimizers}
@@ -48,9 +44,7 @@ def load_weights(algorithm: nn.Module, weights: Mapping[str, Any]) -> None:
     for prefix, module in algorithm.named_modules():
         for name, buffer in module._buffers.items():
             saved = weights.get(f"{prefix}.{name}" if prefix else name)
-            if saved is not None and (
-                buffer is None or (buffer.shape, buffer.dtype) != (saved.shape, saved.dtype)
-            ):
+            if saved is not None and (buffer is None or (buffer.shape, buffer.dtype) != (saved.shape, saved.dtype)):
                 setattr(module, name, torch.empty_like(saved, device=_device_of(algorithm)))
     algorithm.load_state_dict(weights)
 

@@ -1,0 +1,31 @@
+"""The pool on this machine's CPU, or on one device."""
+
+from collections.abc import Iterator, Sequence
+
+from domainbed_drm.processes import usable_cores
+from domainbed_drm.sweep.jobs import Job
+from domainbed_drm.sweep.launchers.base import JobEnd, Launcher
+from domainbed_drm.sweep.pool import Pool
+
+MOST_DEFAULT_WORKERS = 8
+
+
+class LocalLauncher(Launcher):
+    """A pool of workers on this machine's CPU, or on one device."""
+
+    def check(self) -> str:
+        device, workers = self._place()
+        return f"on {device}, {workers} at a time"
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
+        return Pool([None] * self._place()[1], self.options.retries).run(jobs)
+
+    def _place(self) -> tuple[str, int]:
+        from domainbed_drm.training.device import choose_device
+
+        device = choose_device(self.options.run.device)
+        # Never fewer because few jobs are left: a job's share of the cores decides how its sums are rounded.
+        on_cpu = min(usable_cores(), MOST_DEFAULT_WORKERS)
+        if device.type == "cpu":
+            return "the CPU", self.options.workers or on_cpu
+        return str(device), self.options.workers or self.options.jobs_per_gpu

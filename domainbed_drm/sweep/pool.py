@@ -1,0 +1,154 @@
+"""A queue of jobs over a set of warm worker processes."""
+
+import signal
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from typing import Any
+
+from domainbed_drm.cli.parsing import say
+from domainbed_drm.errors import kind_of_failure, log
+from domainbed_drm.processes import StopRequest, usable_cores
+from domainbed_drm.sweep.jobs import Job
+from domainbed_drm.sweep.launchers.base import JobEnd
+from domainbed_drm.sweep.worker_process import WorkerProcess
+
+EARLY_FAILURES = 5
+SECONDS_TO_SAVE = 120
+
+
+@dataclass(eq=False)
+class _Ticket:
+    job: Job
+    failures: int = 0
+    alone: bool = False
+
+
+@dataclass(eq=False)
+class _Slot:
+    gpu: str | None
+    worker: WorkerProcess | None = None
+    ticket: _Ticket | None = None
+
+    def retire_worker(self) -> None:
+        if self.worker:
+            self.worker.close()
+        self.worker = None
+
+
+class Pool:
+    def __init__(self, gpus: Sequence[str | None], retries: int):
+        """One slot for each entry of `gpus`. With None, a worker sees what this process sees."""
+        self.slots = [_Slot(gpu) for gpu in gpus]
+        self.retries = retries
+        self.cores = max(1, usable_cores() // len(gpus))
+        self.stop = StopRequest()
+        self._queue: deque[_Ticket] = deque()
+        self._elsewhere: list[_Ticket] = []  # claimed by another launcher
+        self._reserved: dict[str | None, _Ticket] = {}  # devices that are being emptied for one job
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
+        """Yields each job's end. Returns early when told to stop, or when the first jobs all fail alike."""
+        self._queue.extend(map(_Ticket, jobs))
+        first = jobs[: max(EARLY_FAILURES, len({(job.dataset, job.algorithm) for job in jobs}))]
+        early_failures: list[str] = []
+        with self.stop.on_signals():
+            try:
+                while not self.stop and (self._queue or self._elsewhere or self._reserved or self._busy()):
+                    for end in [*self._fill(), *self._listen()]:
+                        yield end
+                        if end.error and end.job in first:
+                            early_failures.append(kind_of_failure(end.error))
+                    if self._queue and len(early_failures) == len(first) and len(set(early_failures)) == 1:
+                        log.warning("stopping, since the first %d jobs all failed in the same way", len(first))
+                        self.stop.request()
+                yield from self._wind_down()
+            finally:
+                for slot in self.slots:
+                    slot.retire_worker()
+
+    def _busy(self) -> list[_Slot]:
+        return [slot for slot in self.slots if slot.ticket]
+
+    def _on_same_device(self, slot: _Slot) -> list[_Slot]:
+        return [other for other in self.slots if other.gpu == slot.gpu]
+
+    def _fill(self) -> Iterator[JobEnd]:
+        released = [ticket for ticket in self._elsewhere if not ticket.job.folder.is_running()]
+        self._elsewhere = [ticket for ticket in self._elsewhere if ticket not in released]
+        self._queue.extendleft(released)
+        for slot in self.slots:
+            sharing = [other.ticket for other in self._on_same_device(slot) if other.ticket]
+            if slot.ticket or any(ticket.alone for ticket in sharing):
+                continue
+            if slot.gpu in self._reserved:
+                if not sharing:
+                    for other in self._on_same_device(slot):
+                        other.retire_worker()  # even an idle one holds memory
+                    self._start(slot, self._reserved.pop(slot.gpu))
+                continue
+            while self._queue and not slot.ticket and slot.gpu not in self._reserved:
+                ticket = self._queue.popleft()
+                if ticket.job.folder.is_done():
+                    yield JobEnd(ticket.job)
+                elif ticket.job.folder.is_running():
+                    self._elsewhere.append(ticket)
+                elif ticket.alone:
+                    self._reserved[slot.gpu] = ticket
+                else:
+                    self._start(slot, ticket)
+
+    def _start(self, slot: _Slot, ticket: _Ticket) -> None:
+        if not (slot.worker and slot.worker.is_alive):
+            slot.retire_worker()
+            slot.worker = WorkerProcess(slot.gpu, self.cores)
+        slot.ticket = ticket
+        slot.worker.start(ticket.job.spec)
+
+    def _listen(self) -> Iterator[JobEnd]:
+        workers = {slot: slot.worker for slot in self._busy() if slot.worker}
+        if workers or self._elsewhere:
+            wait([worker.connection for worker in workers.values()], timeout=0.2)
+        for slot, worker in workers.items():
+            for message in worker.messages():
+                if "warning" in message:
+                    log.warning("%s", message["warning"])
+                elif "end" in message:
+                    yield from self._settle(slot, message)
+                    break
+
+    def _settle(self, slot: _Slot, outcome: dict[str, Any]) -> Iterator[JobEnd]:
+        ticket, slot.ticket = slot.ticket, None
+        assert ticket
+        if outcome.get("poisoned"):
+            slot.retire_worker()
+        if outcome["end"] == "done" or ticket.job.folder.is_done():
+            yield JobEnd(ticket.job)
+        elif outcome["end"] == "busy":
+            self._elsewhere.append(ticket)
+        elif outcome["end"] == "stopped" or (self.stop and outcome.get("died")):
+            self._queue.appendleft(ticket)
+        elif outcome.get("out_of_memory") and not ticket.alone and len(self._on_same_device(slot)) > 1:
+            log.warning("%s ran out of GPU memory while sharing, and will be tried alone", ticket.job)
+            ticket.alone = True
+            self._queue.appendleft(ticket)
+        else:
+            ticket.failures += 1
+            ticket.job.folder.write_failure(outcome["cause"], outcome["details"])
+            if ticket.failures > self.retries:
+                yield JobEnd(ticket.job, outcome["cause"])
+            else:
+                log.warning("%s failed, and will be tried again: %s", ticket.job, outcome["cause"])
+                self._queue.appendleft(ticket)
+
+    def _wind_down(self) -> Iterator[JobEnd]:
+        if self._busy():
+            say("Saving the running jobs. Ctrl-C again stops them at once.")
+        for slot in self._busy():
+            assert slot.worker
+            slot.worker.ask_to_stop()
+        deadline = time.monotonic() + SECONDS_TO_SAVE
+        while self._busy() and time.monotonic() < deadline and signal.SIGINT not in self.stop.signals[1:]:
+            yield from self._listen()

@@ -1,0 +1,104 @@
+"""What can be checked before any job starts."""
+
+import shutil
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from domainbed_drm.errors import InputError, abridged, counted, describe, log
+from domainbed_drm.plugins import plugin_digests
+from domainbed_drm.registry import ALGORITHMS
+from domainbed_drm.spec import EVAL_MODES, RunSpec
+from domainbed_drm.sweep.jobs import Job
+from domainbed_drm.sweep.state import SweepFolder
+
+# The hyperparameters that decide what data and which network a job needs.
+_NEEDS = ("backbone", "backbone_weights", "freeze_backbone", "image_size", "resnet18", "resnet50_augmix")
+
+
+def refuse_renamed_data(sweep: SweepFolder, jobs: Sequence[Job]) -> None:
+    earlier = sweep.dataset_digests()
+    for name, shared in {job.dataset: job.shared for job in jobs}.items():
+        if earlier.get(name, shared.info.digest) != shared.info.digest:
+            raise InputError(
+                f"{sweep.path} holds runs on a different dataset named {name!r}: its images, classes or domains "
+                f"aren't those of {shared.dataset}. Choose another --output_dir"
+            )
+
+
+def warn_of_finished_runs(finished: Sequence[Job]) -> None:
+    """Finished runs are kept even where this launch would have made them otherwise, so say when it would."""
+    narrower, without_model, changed = 0, 0, Counter[str]()
+    current = {key: plugin_digests(*key) for key in {(job.algorithm, job.shared.dataset) for job in finished}}
+    for job in finished:
+        folder = job.folder
+        if header := folder.header():
+            args, then, now = header["args"], header["plugins"], current[job.algorithm, job.shared.dataset]
+            narrower += EVAL_MODES.index(args["eval"]) < EVAL_MODES.index(job.shared.eval)
+            without_model += job.shared.save_best_model and not args["save_best_model"]
+            if sorted(then.values()) != sorted(now.values()):
+                changed.update(name for name in then | now if then.get(name) != now.get(name))
+    if narrower:
+        log.warning(
+            "%s used a narrower --eval, and lack scores that --eval %s asks for. To get them, use another --output_dir",
+            counted(narrower, "finished run"),
+            finished[0].shared.eval,
+        )
+    if without_model:
+        log.warning("%s kept no model_best.pkl", counted(without_model, "finished run"))
+    if changed:
+        log.warning(
+            "%s used a different version of the plugin %s, or none. To redo them, use another --output_dir",
+            counted(max(changed.values()), "finished run"),
+            abridged(list(changed)),
+        )
+
+
+class Preflight:
+    """Opens each dataset and builds each backbone once. That also fetches weights before workers race for them."""
+
+    def __init__(self, jobs: Sequence[Job], *, fetch_weights: bool):
+        self.jobs, self.fetch_weights = jobs, fetch_weights
+        self._encoder_bytes: dict[object, int] = {}
+        self._kinds = {(job.dataset, job.algorithm): job for job in jobs}
+
+    def checks(self) -> Iterator[Callable[[], None]]:
+        for needs, job in {_needs(job.shared): job for job in self._kinds.values()}.items():
+            yield partial(self._check, needs, job.spec)
+
+    def _check(self, needs: object, spec: RunSpec) -> None:
+        from domainbed_drm.training.readiness import check_readiness
+
+        try:
+            self._encoder_bytes[needs] = check_readiness(spec, fetch_weights=self.fetch_weights)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"can't open the dataset {spec.info.name}: {describe(error)}") from error
+
+    def disk_note(self, output_dir: Path) -> str:
+        """How much the jobs' models will take, going by the size of their encoders."""
+        total = 0
+        for key, count in Counter((job.dataset, job.algorithm) for job in self.jobs).items():
+            spec = self._kinds[key].shared
+            if spec.skip_model_save or _needs(spec) not in self._encoder_bytes:
+                continue
+            every = -(-(spec.steps - 1) // spec.checkpoint_freq) + 1 if spec.save_model_every_checkpoint else 0
+            separate = getattr(ALGORITHMS[spec.algorithm], "ENCODER_PER_DOMAIN", False)
+            encoders = len(spec.info.domains) - 1 if separate else 1
+            total += count * (1 + spec.save_best_model + every) * encoders * self._encoder_bytes[_needs(spec)]
+        if not total:
+            return ""
+        existing = next(path for path in (output_dir, *output_dir.absolute().parents) if path.exists())
+        if total > (free := shutil.disk_usage(existing).free):
+            log.warning("the models won't fit: %s has only %s free", existing, _size(free))
+        return f"Their models will take about {_size(total)} of disk; --skip_model_save writes none."
+
+
+def _needs(spec: RunSpec) -> object:
+    return spec.dataset, *(spec.hparams.get(name) for name in _NEEDS)
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

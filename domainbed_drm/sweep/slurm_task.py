@@ -1,0 +1,47 @@
+"""What runs inside one Slurm task: the same pool as on a workstation."""
+
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from domainbed_drm.cli.parsing import run_command, say
+from domainbed_drm.sweep.jobs import Job
+from domainbed_drm.sweep.launchers.multi_gpu import visible_gpus
+from domainbed_drm.sweep.options import LaunchOptions
+from domainbed_drm.sweep.pool import Pool
+
+
+@dataclass
+class SlurmTask:
+    jobs: Sequence[Job]
+    options: LaunchOptions
+
+    def __call__(self) -> None:
+        if run_command(self._run, []):
+            raise SystemExit(1)
+
+    def checkpoint(self) -> Any:
+        """submitit's hook for requeueing. The runs' own checkpoints hold the progress, so the task is as it was."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+    def _run(self, _argv: Sequence[str]) -> int:
+        options = self.options
+        gpus = visible_gpus() * options.jobs_per_gpu if options.slurm_gpus else []
+        pool = Pool(gpus[: options.workers] or [None] * (options.workers or 1), options.retries)
+        start, before = time.monotonic(), self._progress()
+        for end in pool.run(self.jobs):
+            say(f"{end.job}: {end.error or 'done'}")
+        unfinished = [job for job in self.jobs if not job.folder.is_done()]
+        if unfinished and signal.SIGUSR2 in pool.stop.signals:
+            if self._progress() == before and time.monotonic() - start > options.slurm_time * 60 / 2:
+                unfinished[0].folder.write_failure("no progress within one time limit; raise --slurm_time")
+            else:
+                signal.raise_signal(signal.SIGUSR2)  # the runs are saved, and submitit's handler may now requeue
+        return 1 if unfinished else 0
+
+    def _progress(self) -> list[object]:
+        return [(job.folder.progress()["steps"], job.folder.is_done()) for job in self.jobs]

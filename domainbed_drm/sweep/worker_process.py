@@ -1,0 +1,67 @@
+"""The launcher's end of a worker."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from domainbed_drm.processes import exit_reason
+from domainbed_drm.spec import RunSpec
+
+
+class WorkerProcess:
+    def __init__(self, gpu: str | None, cores: int):
+        """With `gpu`, that is the only one that the process sees."""
+        self.cores = cores
+        self.connection, theirs = multiprocessing.Pipe()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - what it prints outside any job
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(cores)}
+        if gpu is not None:
+            environment["CUDA_VISIBLE_DEVICES"] = gpu
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "domainbed_drm.sweep.worker", str(theirs.fileno()), str(os.getpid())],
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+            )
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def start(self, spec: RunSpec) -> None:
+        with suppress(OSError):  # `messages` reports a death
+            self.connection.send((spec, self.cores))
+
+    def messages(self) -> Iterator[dict[str, Any]]:
+        """What has arrived. A death reads as a failed job."""
+        has_ended = not self.is_alive
+        try:
+            while self.connection.poll():
+                yield self.connection.recv()
+        except (EOFError, OSError):
+            has_ended = True
+        if has_ended:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(10)
+            self._process.kill()
+            cause = f"the worker {exit_reason(self._process.wait())}"
+            self._output.seek(0)
+            details = self._output.read()[-2000:].decode(errors="replace") + cause
+            yield {"end": "failed", "cause": cause, "details": details, "poisoned": True, "died": True}
+
+    def ask_to_stop(self) -> None:
+        self._process.terminate()
+
+    def close(self) -> None:
+        self.connection.close()
+        self._process.kill()
+        self._process.wait()
+        self._output.close()

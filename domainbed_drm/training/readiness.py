@@ -1,0 +1,20 @@
+"""Whether a run could start, found out without training."""
+
+from contextlib import nullcontext
+
+from domainbed_drm.networks import Featurizer
+from domainbed_drm.networks.pretrained import architecture_only
+from domainbed_drm.randomness import side_stream
+from domainbed_drm.spec import RunSpec
+from domainbed_drm.training.data import open_data
+
+
+def check_readiness(spec: RunSpec, *, fetch_weights: bool) -> int:
+    """Raise InputError for missing or faulty data or weights. Returns the encoder's size in bytes."""
+    hparams = spec.space().for_run(spec.hparams_seed, spec.trial_seed)
+    with side_stream(spec.seed), nullcontext() if fetch_weights else architecture_only():
+        data = open_data(spec, hparams)
+        if fetch_weights:
+            data.check_images()
+        encoder = Featurizer(data.input_shape, hparams)
+    return sum(tensor.nbytes for tensor in encoder.state_dict().values())
