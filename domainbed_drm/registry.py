@@ -72,6 +72,13 @@ DATASETS = Registry(
         "ColoredDigits": "datasets.digits:ColoredDigits",
         "ColoredMNIST": "datasets.mnist:ColoredMNIST",
         "RotatedMNIST": "datasets.mnist:RotatedMNIST",
+        "VLCS": "datasets.images:VLCS",
+        "PACS": "datasets.images:PACS",
+        "OfficeHome": "datasets.images:OfficeHome",
+        "TerraIncognita": "datasets.images:TerraIncognita",
+        "DomainNet": "datasets.images:DomainNet",
+        "WILDSCamelyon": "datasets.wilds:WILDSCamelyon",
+        "WILDSFMoW": "datasets.wilds:WILDSFMoW",
     },
 )
 # The order settles ties between variants in the collector's auto-* rows.

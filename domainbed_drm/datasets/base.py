@@ -14,6 +14,7 @@ from domainbed_drm.hparams import Hparam
 class MultipleDomainDataset:
     """Built as `cls(root, test_envs, hparams)`, which sets `datasets`, `input_shape` and `num_classes`."""
 
+    NAME: ClassVar[str]  # in the catalogue, for built-ins and their subclasses
     ENVIRONMENTS: ClassVar[Sequence[str]]
     N_STEPS: ClassVar[int] = DatasetInfo.steps
     CHECKPOINT_FREQ: ClassVar[int] = DatasetInfo.checkpoint_freq
@@ -27,7 +28,8 @@ class MultipleDomainDataset:
 
     def __init_subclass__(cls, catalogued: bool = False) -> None:
         if catalogued:
-            info = CATALOGUE[cls.__name__]
+            cls.NAME = cls.__name__
+            info = CATALOGUE[cls.NAME]
             cls.ENVIRONMENTS, cls.SMALL_IMAGES, cls.HPARAMS = (
                 list(info.domains),
                 info.small_images,

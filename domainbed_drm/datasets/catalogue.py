@@ -75,7 +75,14 @@ def dataset_info(reference: str) -> DatasetInfo:
     """The facts of a registered name, of `folder:PATH` or of `manifest:FILE`."""
     if reference in CATALOGUE:
         return CATALOGUE[reference]
+    if is_own_data(reference):
+        from domainbed_drm.datasets.own import open_own
+
+        return open_own(reference)[0]
     if reference not in DATASETS:
+        if os.sep in reference and os.path.exists(reference):
+            kind = "folder" if os.path.isdir(reference) else "manifest"
+            raise InputError(f"unknown dataset {reference!r}. For your own data, write {kind}:{reference}")
         raise unknown("dataset", reference, DATASETS)
     cls = DATASETS[reference]
     domains = tuple(str(name) for name in cls.ENVIRONMENTS)

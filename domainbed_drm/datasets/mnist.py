@@ -2,7 +2,6 @@
 
 import gzip
 import math
-import shlex
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from domainbed_drm.datasets.base import MultipleDomainDataset, TensorDomain
+from domainbed_drm.datasets.layouts import download_hint
 from domainbed_drm.errors import InputError, log
 from domainbed_drm.warm import kept_warm
 
@@ -40,7 +40,7 @@ def read_mnist(root: str) -> tuple[Tensor, Tensor]:
     except InputError as error:
         raise InputError(
             f"{error}. MNIST is expected in {folder} as {', '.join(MNIST_FILES)}, zipped (.gz) or not. "
-            f"To get it, run: python -m domainbed_drm download MNIST --data_dir {shlex.quote(str(root))}"
+            + download_hint("MNIST", root)
         ) from error
     images, digits = np.concatenate(arrays[0::2]), np.concatenate(arrays[1::2])
     if len(images) != 70000:

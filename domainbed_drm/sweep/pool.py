@@ -114,7 +114,7 @@ class Pool:
         for slot, worker in workers.items():
             for message in worker.messages():
                 if "warning" in message:
-                    log.warning("%s", message["warning"])
+                    log.warning("%s", message["warning"], extra={"label": message["label"]})
                 elif "end" in message:
                     yield from self._settle(slot, message)
                     break

@@ -35,8 +35,9 @@ class _Forward(logging.Handler):
         self.connection = connection
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.connection.send({"warning": record.getMessage()})
-        _write_stderr(f"warning: {record.getMessage()}\n")
+        label = getattr(record, "label", "warning")
+        self.connection.send({"warning": record.getMessage(), "label": label})
+        _write_stderr(f"{label}: {record.getMessage()}\n")
 
 
 def _write_stderr(text: str) -> None:

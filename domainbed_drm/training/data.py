@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.datasets.decoding import refuse_faulty
+from domainbed_drm.datasets.images import ImageDomain, Preprocessing
 from domainbed_drm.errors import InputError
 from domainbed_drm.hparams import Hparams
 from domainbed_drm.networks.backbone import IMAGE_SIZE, Backbone
@@ -18,7 +20,7 @@ class RunData:
     splits: list[Split]
     image_shape: tuple[int, ...]
     classes: list[str]
-    from_files: bool
+    preprocessing: Preprocessing | None  # for image files
     frozen: FrozenBackbone | None
 
     @property
@@ -27,9 +29,9 @@ class RunData:
         return (self.frozen.n_outputs,) if self.frozen else self.image_shape
 
     def check_images(self) -> None:
-        for domain in self.domains:
-            if hasattr(domain, "check_images"):
-                domain.check_images()
+        refuse_faulty(
+            [path for domain in self.domains if isinstance(domain, ImageDomain) for path in domain.files.paths]
+        )
 
     def split(self, domain: int, part: str) -> Split:
         return next(split for split in self.splits if (split.domain, split.part) == (domain, part))
@@ -52,4 +54,11 @@ def open_data(spec: RunSpec, hparams: Hparams) -> RunData:
         classes = [str(label) for label in range(dataset.num_classes)]
     splits = make_splits(spec, [len(domain) for domain in domains])
     frozen = frozen_backbone(backbone, shape) if backbone.frozen else None
-    return RunData(domains, splits, shape, classes, hasattr(domains[0], "read_stored"), frozen)
+    return RunData(
+        domains,
+        splits,
+        shape,
+        classes,
+        domains[0].preprocessing if isinstance(domains[0], ImageDomain) else None,
+        frozen,
+    )

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def write_model_file(
         "sources": [spec.info.domains[domain] for domain in spec.sources],
         "classes": data.classes,
         "image_shape": data.image_shape,
-        "reads_image_files": data.from_files,
+        "preprocessing": data.preprocessing and asdict(data.preprocessing),
         "backbone_digest": data.frozen.digest if data.frozen else "",
     }
     save_tensors(path, description | snapshot)

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+from domainbed_drm.files import check_writable
 from domainbed_drm.networks import Featurizer
 from domainbed_drm.networks.pretrained import architecture_only
 from domainbed_drm.randomness import side_stream
@@ -14,6 +15,8 @@ def check_readiness(spec: RunSpec, *, fetch_weights: bool) -> int:
     hparams = spec.space().for_run(spec.hparams_seed, spec.trial_seed)
     with side_stream(spec.seed), nullcontext() if fetch_weights else architecture_only():
         data = open_data(spec, hparams)
+        if data.frozen and data.preprocessing and not any(spec.cache_path.glob("features/*.array")):
+            check_writable(spec.cache_path, "cache folder (--cache_dir)")
         if fetch_weights:
             data.check_images()
         encoder = Featurizer(data.input_shape, hparams)

@@ -27,11 +27,13 @@ from domainbed_drm.training.checkpoint import Position, load_checkpoint, save_ch
 from domainbed_drm.training.data import open_data
 from domainbed_drm.training.device import choose_device, peak_memory_gb, torch_settings, wait_for
 from domainbed_drm.training.evaluation import Evaluator, Interrupted
+from domainbed_drm.training.features import feature_domains
 from domainbed_drm.training.loader import Loader
 from domainbed_drm.training.model_file import write_model_file
 from domainbed_drm.training.sampling import training_batches
 from domainbed_drm.training.state import cpu_copy
 from domainbed_drm.training.tensor_files import Unreadable
+from domainbed_drm.warm import keep_warm
 
 MOST_LOADER_WORKERS = 8
 
@@ -52,6 +54,7 @@ class Run:
     def __enter__(self) -> Self:
         spec = self.spec
         with ExitStack() as stack:
+            stack.enter_context(keep_warm())
             stack.enter_context(torch_settings(self.device))
             torch.set_num_threads(self.cores)
             seed_everything(spec.seed)
@@ -59,6 +62,9 @@ class Run:
             if self.check_images:
                 self.data.check_images()
             workers = min(self.cores, MOST_LOADER_WORKERS) if spec.loader_workers is None else spec.loader_workers
+            if self.data.frozen:
+                with closing(Loader(self.data.domains, self.device, workers)) as images:
+                    self.data.domains = [*feature_domains(images, self.data.frozen, spec.cache_path)]
             self.loader = stack.enter_context(closing(Loader(self.data.domains, self.device, workers)))
             # A light network gains little from threads, and on one its rounding is the same on any share of cores.
             self.is_light = Backbone.of(self.hparams, self.data.input_shape).is_light

@@ -1,0 +1,148 @@
+"""Datasets of image files, with DomainBed's transforms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from domainbed_drm.datasets.base import MultipleDomainDataset
+from domainbed_drm.datasets.decoding import decode
+from domainbed_drm.datasets.index import DomainFiles, ImageIndex
+from domainbed_drm.datasets.layouts import scan_benchmark, warn_of_counts
+from domainbed_drm.datasets.own import open_own
+from domainbed_drm.networks.backbone import IMAGE_SIZE, Backbone
+
+CROP_SCALE = (0.7, 1.0)
+JITTER = 0.3
+GREY_CHANCE = 0.1
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What happens to every image of a dataset. A model file keeps it, for `predict`."""
+
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    as_viewed: bool
+
+    def resized(self, image: Image.Image) -> Image.Image:
+        return image.resize((self.size, self.size), Image.Resampling.BILINEAR)
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        """From uint8 (…, height, width, 3) to the network's (…, 3, height, width)."""
+        key = pixels.device
+        if key not in self._rows:
+            # Repeated along a row of pixels, so that the arithmetic runs over long vectors.
+            self._rows[key] = [torch.tensor(v).repeat(self.size).to(key) for v in (self.mean, self.std)]
+        mean, std = self._rows[key]
+        return pixels.flatten(-2).float().div_(255).sub_(mean).div_(std).view(pixels.shape).movedim(-1, -3)
+
+    @cached_property
+    def _rows(self) -> dict[torch.device, list[Tensor]]:
+        return {}
+
+
+class ImageDomain(Dataset[tuple[Tensor, int]]):
+    """Loader processes give `read_stored`'s uint8 pixels, and `to_input` finishes whole batches on the device."""
+
+    def __init__(self, files: DomainFiles, preprocessing: Preprocessing, augment: bool, resize_first: bool = False):
+        self.files, self.preprocessing, self.augment = files, preprocessing, augment
+        self.targets = files.labels
+        self._steps: list[Callable[[Image.Image], Image.Image]] = [preprocessing.resized] * (
+            resize_first or not augment
+        )
+        if augment:
+            from torchvision import transforms
+
+            self._steps += [
+                transforms.RandomResizedCrop(preprocessing.size, scale=CROP_SCALE),
+                transforms.RandomHorizontalFlip(),
+                transforms.ColorJitter(JITTER, JITTER, JITTER, JITTER),
+                transforms.RandomGrayscale(GREY_CHANCE),
+            ]
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        pixels, label = self.read_stored(index)
+        return self.to_input(torch.from_numpy(pixels)).contiguous(), label
+
+    def read_stored(self, index: int) -> tuple[np.ndarray, int]:
+        image = decode(self.files.paths[index], self.preprocessing.as_viewed)
+        for step in self._steps:
+            image = step(image)
+        return np.array(image), int(self.targets[index])
+
+    def to_input(self, pixels: Tensor) -> Tensor:
+        return self.preprocessing.normalised(pixels)
+
+
+class ImageDataset(MultipleDomainDataset):
+    """Subclasses say where the files are, in `list_images`. Source domains are augmented in all their splits."""
+
+    AS_VIEWED: ClassVar[bool] = False
+    RESIZE_FIRST: ClassVar[bool] = False
+
+    def __init__(self, root: str, test_envs: Sequence[int], hparams: Mapping[str, Any]):
+        index = self.list_images(str(root))
+        size = hparams.get("image_size", IMAGE_SIZE)
+        preprocessing = Preprocessing(size, *Backbone.of(hparams).normalization(), self.AS_VIEWED)
+        augment = hparams.get("data_augmentation", True)
+        self.input_shape, self.num_classes, self.classes = (3, size, size), len(index.classes), index.classes
+        self.datasets = [
+            ImageDomain(files, preprocessing, augment and domain not in test_envs, self.RESIZE_FIRST)
+            for domain, files in enumerate(index.domains)
+        ]
+
+    @classmethod
+    def list_images(cls, root: str) -> ImageIndex:
+        raise NotImplementedError(f"{cls.__name__} has no list_images")
+
+
+class _Benchmark(ImageDataset):
+    @classmethod
+    def list_images(cls, root: str) -> ImageIndex:
+        index = scan_benchmark(cls.NAME, root)
+        warn_of_counts(cls.NAME, index)
+        return index
+
+
+class PACS(_Benchmark, catalogued=True):
+    """Seven kinds of object as paintings, cartoons, photos and sketches."""
+
+
+class VLCS(_Benchmark, catalogued=True):
+    """Five kinds of object in four collections of photos."""
+
+
+class OfficeHome(_Benchmark, catalogued=True):
+    """Sixty-five everyday objects in four styles."""
+
+
+class TerraIncognita(_Benchmark, catalogued=True):
+    """Wildlife at four camera traps."""
+
+
+class DomainNet(_Benchmark, catalogued=True):
+    """345 kinds of object in six styles."""
+
+
+def own_dataset_class(reference: str) -> type[ImageDataset]:
+    info, index = open_own(reference)
+
+    class OwnData(ImageDataset):
+        ENVIRONMENTS, CHECKPOINT_FREQ, AS_VIEWED = list(info.domains), info.checkpoint_freq, True
+
+        @classmethod
+        def list_images(cls, root: str) -> ImageIndex:
+            return index
+
+    return OwnData

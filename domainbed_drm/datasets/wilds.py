@@ -1,0 +1,115 @@
+"""WILDS datasets as DomainBed uses them: the official splits are ignored, and one metadata field is the domain."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from domainbed_drm.datasets.catalogue import CATALOGUE
+from domainbed_drm.datasets.images import ImageDataset
+from domainbed_drm.datasets.index import DomainFiles, ImageIndex
+from domainbed_drm.datasets.layouts import LAYOUTS, download_hint, warn_of_counts
+from domainbed_drm.errors import InputError, describe, import_extra
+from domainbed_drm.warm import kept_warm
+
+# What must be in each dataset's folder. The first is the mark by which wilds knows it.
+REQUIRED = {
+    "WILDSCamelyon": ("RELEASE_v1.0.txt", "metadata.csv", "patches"),
+    "WILDSFMoW": ("RELEASE_v1.1.txt", "rgb_metadata.csv", "country_code_mapping.csv", "images"),
+}
+
+
+@contextmanager
+def without_version_check() -> Iterator[None]:
+    """On import, wilds asks the network for a newer version of itself, unless `outdated` can't be imported."""
+    from PIL import Image
+
+    earlier, pixel_limit = sys.modules.get("outdated"), Image.MAX_IMAGE_PIXELS
+    sys.modules["outdated"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["outdated"]
+        if earlier:
+            sys.modules["outdated"] = earlier
+        Image.MAX_IMAGE_PIXELS = pixel_limit  # which its FMoW module lifts
+
+
+class _IsoPandas:
+    """pandas as FMoW's loader needs it. Since version 2 it expects every timestamp to look like the first."""
+
+    def __init__(self, pandas: ModuleType):
+        self._pandas = pandas
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pandas, name)
+
+    def to_datetime(self, values: Any) -> Any:
+        return self._pandas.to_datetime(values, format="ISO8601", utc=True)
+
+
+def _camelyon(data_dir: str) -> tuple[Any, str, Sequence[str], Sequence[str]]:
+    dataset = import_extra("wilds.datasets.camelyon17_dataset", "wilds").Camelyon17Dataset("1.0", data_dir)
+    return dataset, "hospital", dataset._input_array, ("normal", "tumor")
+
+
+def _fmow(data_dir: str) -> tuple[Any, str, Sequence[str], Sequence[str]]:
+    module: Any = import_extra("wilds.datasets.fmow_dataset", "wilds")
+    pandas, module.pd = module.pd, _IsoPandas(module.pd)
+    try:
+        dataset = module.FMoWDataset("1.1", data_dir)
+    finally:
+        module.pd = pandas
+    return dataset, "region", [f"images/rgb_img_{row}.png" for row in dataset.full_idxs], module.categories
+
+
+@kept_warm
+def list_wilds(name: str, data_dir: str) -> ImageIndex:
+    root = os.path.join(data_dir, LAYOUTS[name].folder)
+    for entry in REQUIRED[name]:
+        if not os.path.exists(os.path.join(root, entry)):
+            raise InputError(
+                f"{root}/{entry} is missing. {name} is expected in {root} as {', '.join(REQUIRED[name])}. "
+                + download_hint(name, data_dir)
+            )
+    try:
+        with without_version_check(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            dataset, field, paths, classes = (_camelyon if name == "WILDSCamelyon" else _fmow)(data_dir)
+    except InputError:
+        raise
+    except (OSError, KeyError, ValueError, TypeError, AssertionError) as error:
+        raise InputError(f"wilds can't read the metadata in {root}: {describe(error)}") from error
+
+    values = dataset.metadata_array[:, dataset.metadata_fields.index(field)].numpy()
+    names = CATALOGUE[name].domains
+    if np.unique(values).tolist() != list(range(len(names))):
+        raise InputError(f"{root} has the {field} numbers {np.unique(values).tolist()}, not 0 to {len(names) - 1}")
+    domains = []
+    for value, domain in enumerate(names):
+        rows = np.flatnonzero(values == value)
+        domains.append(DomainFiles(domain, [f"{root}/{paths[row]}" for row in rows], dataset.y_array.numpy()[rows]))
+    return ImageIndex(list(classes), domains)
+
+
+class _Wilds(ImageDataset):
+    RESIZE_FIRST = True
+
+    @classmethod
+    def list_images(cls, root: str) -> ImageIndex:
+        index = list_wilds(cls.NAME, root)
+        warn_of_counts(cls.NAME, index)
+        return index
+
+
+class WILDSCamelyon(_Wilds, catalogued=True):
+    """Tumour patches from five hospitals."""
+
+
+class WILDSFMoW(_Wilds, catalogued=True):
+    """Land use in satellite images of six regions."""

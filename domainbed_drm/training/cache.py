@@ -1,0 +1,88 @@
+"""Arrays that are computed once and shared by all jobs: safe under parallel jobs and kills, and checked when read."""
+
+import hashlib
+import math
+import os
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from domainbed_drm.datasets.index import DomainFiles
+from domainbed_drm.errors import InputError, log
+from domainbed_drm.files import PARTIAL, atomic_writer, digest_of, make_folder, read_json, sha256_of, write_json
+from domainbed_drm.locks import claim
+from domainbed_drm.records import FORMAT_VERSION
+from domainbed_drm.warm import kept_warm
+
+_CHECKSUM_BYTES = 4
+
+
+@kept_warm
+def content_digest(files: DomainFiles, cache_dir: Path) -> str:
+    """A hash of the files' bytes, in order. They are read again only when a size or a time stamp has changed."""
+    try:
+        stamps = hashlib.sha256()
+        for path in files.paths:
+            stat = os.stat(path)
+            stamps.update(os.fsencode(f"{path}\0{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}\0"))
+        note = cache_dir / "digests" / f"{stamps.hexdigest()[:32]}.json"
+        if known := (read_json(note) or {}).get("digest"):
+            return known
+        digest = digest_of([sha256_of(Path(path)) for path in files.paths])
+    except OSError as error:
+        raise InputError(f"can't read the image {error.filename}: {error.strerror}") from error
+    make_folder(note.parent, "cache folder (--cache_dir)")
+    write_json(note, {"format_version": FORMAT_VERSION, "digest": digest}, durable=False)
+    return digest
+
+
+class CachedArray:
+    """A file of an array's raw bytes and then their CRC-32. Its name is a hash of all that the content depends on."""
+
+    def __init__(self, folder: Path, key: object, shape: tuple[int, ...], dtype: type[np.generic]):
+        self.shape, self.dtype = shape, np.dtype(dtype)
+        self.path = folder / f"{digest_of([FORMAT_VERSION, key, shape, self.dtype.str])}.array"
+        self.nbytes = math.prod(shape) * self.dtype.itemsize
+
+    def get(self, compute: Callable[[], Iterable[np.ndarray]], *, wait: bool = True) -> np.ndarray:
+        """The array, memory-mapped. `compute` gives its rows in pieces. Without `wait`, this may raise Busy."""
+        if not self._is_whole():
+            make_folder(self.path.parent, "cache folder (--cache_dir)")
+            with claim(self.path.with_suffix(".lock"), wait=-1 if wait else 0):
+                if not self._is_whole():
+                    self._write(compute)
+        return np.memmap(self.path, self.dtype, "c", shape=self.shape)
+
+    def _is_whole(self) -> bool:
+        try:
+            stat = self.path.stat()
+        except OSError:
+            return False
+        return stat.st_size == self.nbytes + _CHECKSUM_BYTES and _checksum_holds(
+            self.path, stat.st_ino, stat.st_mtime_ns
+        )
+
+    def _write(self, compute: Callable[[], Iterable[np.ndarray]]) -> None:
+        if self.path.exists():
+            log.warning("the cache file %s is damaged, and is made again", self.path)
+        for partial in self.path.parent.glob(f".{self.path.name}.*{PARTIAL}"):
+            partial.unlink()
+        checksum = 0
+        with atomic_writer(self.path) as file:
+            for piece in compute():
+                data = np.ascontiguousarray(piece, self.dtype).data
+                checksum = zlib.crc32(data, checksum)
+                file.write(data)
+            file.write(checksum.to_bytes(_CHECKSUM_BYTES))
+
+
+@kept_warm
+def _checksum_holds(path: Path, *_version: int) -> bool:
+    checksum = 0
+    with path.open("rb") as file:
+        left = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES
+        while left > 0 and (piece := file.read(min(left, 2**22))):
+            checksum, left = zlib.crc32(piece, checksum), left - len(piece)
+        return file.read() == checksum.to_bytes(_CHECKSUM_BYTES)
