@@ -109,13 +109,18 @@ class DRM(Algorithm):
         for k in range(len(logits)):
             variants[f"head{k}"] = logits[k]
             diagnostics |= {f"head{k}_entropy": entropies[k], f"head{k}_chosen": chosen[k]}
-        if type(self).predict is not DRM.predict:
+        if not self.predicts_by_weights:
             return Prediction(self.predict(x), variants, diagnostics)
         return Prediction(combine(logits, head_weights(own_scores, own.gamma)), variants, diagnostics, own.name)
 
     def eval_batch_size(self, proposed: int) -> int:
         group = self.hparams["drm_group_size"]
         return group * max(1, proposed // group)
+
+    @property
+    def predicts_by_weights(self) -> bool:
+        """False in a subclass with a `predict` of its own."""
+        return type(self).predict is DRM.predict
 
     @property
     def choice(self) -> Choice:

@@ -119,7 +119,8 @@ def confirm(question: str) -> bool:
 def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> int:
     """The exit status of `command`: 0 done, 1 some work failed, 2 bad usage or input."""
     handler = _Warnings()
-    log.addHandler(handler)
+    if not any(isinstance(other, _Warnings) for other in log.handlers):  # one command may call another
+        log.addHandler(handler)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may hold what the terminal's encoding lacks
     try:

@@ -36,6 +36,11 @@ LAYOUTS = {
     "WILDSCamelyon": Layout("camelyon17_v1.0", 2, {"0": None, "1": 34904, "2": 85054, "3": None, "4": None}, 455954),
     "WILDSFMoW": Layout("fmow_v1.1", 62, dict.fromkeys("012345")),
 }
+# What must be in each WILDS dataset's folder. The first is the mark by which wilds knows it.
+WILDS_FILES = {
+    "WILDSCamelyon": ("RELEASE_v1.0.txt", "metadata.csv", "patches"),
+    "WILDSFMoW": ("RELEASE_v1.1.txt", "rgb_metadata.csv", "country_code_mapping.csv", "images"),
+}
 # Other copies' names for a domain. Letter case, spaces, - and _ never matter.
 _OTHER_NAMES = {
     "Caltech101": ["caltech"],

@@ -34,7 +34,7 @@ def read_mnist(root: str) -> tuple[Tensor, Tensor]:
     """All 70,000 images, as uint8, and their digits."""
     folder = Path(root) / "MNIST" / "raw"
     try:
-        arrays = [read_idx(_find(folder, name), name) for name in MNIST_FILES]
+        arrays = [read_idx(find_idx(folder, name), name) for name in MNIST_FILES]
         if any(len(images) != len(digits) for images, digits in (arrays[:2], arrays[2:])):
             raise InputError(f"{folder} is damaged (its images and labels differ in number)")
     except InputError as error:
@@ -48,9 +48,13 @@ def read_mnist(root: str) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(images), torch.from_numpy(digits).long()
 
 
-def _find(folder: Path, name: str) -> Path:
+def spellings(name: str) -> tuple[str, ...]:
     # Some unzipping programs restore the name inside the archive, which has a dot.
-    for spelling in (name, f"{name}.gz", name.replace("-idx", ".idx")):
+    return name, f"{name}.gz", name.replace("-idx", ".idx")
+
+
+def find_idx(folder: Path, name: str) -> Path:
+    for spelling in spellings(name):
         if (folder / spelling).is_file():
             return folder / spelling
     raise InputError(f"{folder / name} is missing")

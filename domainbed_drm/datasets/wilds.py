@@ -13,15 +13,9 @@ import numpy as np
 from domainbed_drm.datasets.catalogue import CATALOGUE
 from domainbed_drm.datasets.images import ImageDataset
 from domainbed_drm.datasets.index import DomainFiles, ImageIndex
-from domainbed_drm.datasets.layouts import LAYOUTS, download_hint, warn_of_counts
+from domainbed_drm.datasets.layouts import LAYOUTS, WILDS_FILES, download_hint, warn_of_counts
 from domainbed_drm.errors import InputError, describe, import_extra
 from domainbed_drm.warm import kept_warm
-
-# What must be in each dataset's folder. The first is the mark by which wilds knows it.
-REQUIRED = {
-    "WILDSCamelyon": ("RELEASE_v1.0.txt", "metadata.csv", "patches"),
-    "WILDSFMoW": ("RELEASE_v1.1.txt", "rgb_metadata.csv", "country_code_mapping.csv", "images"),
-}
 
 
 @contextmanager
@@ -71,10 +65,10 @@ def _fmow(data_dir: str) -> tuple[Any, str, Sequence[str], Sequence[str]]:
 @kept_warm
 def list_wilds(name: str, data_dir: str) -> ImageIndex:
     root = os.path.join(data_dir, LAYOUTS[name].folder)
-    for entry in REQUIRED[name]:
+    for entry in WILDS_FILES[name]:
         if not os.path.exists(os.path.join(root, entry)):
             raise InputError(
-                f"{root}/{entry} is missing. {name} is expected in {root} as {', '.join(REQUIRED[name])}. "
+                f"{root}/{entry} is missing. {name} is expected in {root} as {', '.join(WILDS_FILES[name])}. "
                 + download_hint(name, data_dir)
             )
     try:

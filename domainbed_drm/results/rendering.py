@@ -1,49 +1,15 @@
 """Reports as text, Markdown, LaTeX, CSV and JSON. Names from users stay text in each."""
 
 import json
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 from tabulate import tabulate
 
-from domainbed_drm.datasets.catalogue import CATALOGUE
+from domainbed_drm.escaping import escape_latex, escape_markdown, guard_formula, one_line
 from domainbed_drm.results.cells import Cell
 from domainbed_drm.results.tables import DIVERGED_MARK, Entry, Report, Table
-
-_LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "×": r"$\times$",
-    "[": "{[}",  # after \\, these two would be read as its arguments
-    "*": "{*}",
-    "`": r"\textasciigrave{}",
-}
-
-
-def one_line(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
-
-
-def escape_latex(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", "".join(_LATEX.get(character, character) for character in one_line(text)))
-
-
-def escape_markdown(text: str) -> str:
-    # An underscore inside a word is no emphasis.
-    return re.sub(r"([\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", one_line(text))
-
-
-def guard_formula(text: str) -> str:
-    """Users' text that a spreadsheet would run gets a leading apostrophe. Our own names stay as they are."""
-    if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")):
-        return text if any(text in info.domains for info in CATALOGUE.values()) else f"'{text}"
-    return text
 
 
 @dataclass(frozen=True)

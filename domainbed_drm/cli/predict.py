@@ -1,0 +1,137 @@
+"""Classify images with a trained model. Prints CSV."""
+
+import csv
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from domainbed_drm.cli.parsing import Parser, Value, json_object, path
+from domainbed_drm.cli.run_flags import add_device_flag, add_plugin_flag
+from domainbed_drm.datasets.catalogue import CATALOGUE, DatasetInfo
+from domainbed_drm.datasets.folders import FolderScan
+from domainbed_drm.errors import InputError, log
+from domainbed_drm.escaping import guard_formula
+from domainbed_drm.hparams import SearchSpace
+from domainbed_drm.plugins import load_plugins
+from domainbed_drm.progress import Progress
+from domainbed_drm.registry import ALGORITHMS
+from domainbed_drm.variants import SCOPES
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_CHANGEABLE = ("drm_selector", "drm_scope", "drm_gamma", "drm_group_size", "backbone_weights")
+
+
+def _parser() -> Parser:
+    parser = Parser("python -m domainbed_drm predict", __doc__)
+    add = parser.add_argument
+    add("images", nargs="+", type=path, metavar="IMAGE_OR_FOLDER")
+    add("--model", type=path, required=True, metavar="FILE", help="a run's model.pkl")
+    add("--selector", "--drm_selector", dest="drm_selector", metavar="NAME", help="pem, csm, l2sm, nnm or a plugin's")
+    add("--scope", "--drm_scope", dest="drm_scope", choices=SCOPES, help="batch needs images of one domain")
+    gamma = Value(float, "a number of at least 0, or inf", lambda value: 0 <= value <= math.inf)
+    add("--gamma", "--drm_gamma", dest="drm_gamma", type=gamma, metavar="G", help="0 is uniform, and inf one head")
+    add("--hparams", type=json_object, metavar="JSON", help=f"any of {', '.join(_CHANGEABLE)}")
+    add_device_flag(parser)
+    add_plugin_flag(parser)
+    return parser
+
+
+def predict(argv: Sequence[str]) -> int:
+    options = _parser().read(argv)
+    load_plugins(options.plugin or ())
+    files = _image_files(options.images)
+
+    import torch
+
+    from domainbed_drm.algorithms.weighting import combine
+    from domainbed_drm.datasets.decoding import refuse_faulty
+    from domainbed_drm.training.device import choose_device
+    from domainbed_drm.training.model_file import build_model, read_model_file
+
+    saved, device = read_model_file(options.model), choose_device(options.device or "auto")
+    flags = {name: value for name in _CHANGEABLE if (value := getattr(options, name, None)) is not None}
+    model: Any = build_model(saved, device, _changes(saved, (options.hparams or {}) | flags))
+    load = _image_loader(saved)
+    refuse_faulty(files)
+
+    heads: list[str] = []
+    if hasattr(model, "weigh_heads"):
+        heads = saved["sources"] + ["pooled"] * (len(model.heads) - len(saved["sources"]))
+        if model.choice.scope == "batch":
+            note = (
+                "Transductive: each run of %d images chooses together, so they should be a mixed sample of one domain."
+            )
+            log.warning(note, model.hparams["drm_group_size"], extra={"label": "note"})
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(["path", "class", "confidence", *(f"weight_{head}" for head in heads)])
+    size = model.eval_batch_size(64) if hasattr(model, "eval_batch_size") else 64
+    with torch.no_grad(), Progress(len(files), "image") as progress:
+        for batch in (files[start : start + size] for start in range(0, len(files), size)):
+            x = torch.stack([load(file) for file in batch]).to(device)
+            if heads:
+                head_logits, weights = model.weigh_heads(x)
+                logits = combine(head_logits, weights) if model.predicts_by_weights else model.predict(x)
+            else:
+                logits, weights = model.predict(x), torch.empty(0, len(x))
+            confidences, labels = logits.softmax(dim=1).max(dim=1)
+            for file, label, confidence, own in zip(
+                batch, labels.tolist(), confidences.tolist(), weights.T.tolist(), strict=True
+            ):
+                numbers = (f"{number:.6f}" for number in (confidence, *own))
+                writer.writerow([guard_formula(file), guard_formula(saved["classes"][label]), *numbers])
+            progress.advance(len(batch))
+    return 0
+
+
+def _image_files(given: Sequence[str]) -> list[str]:
+    files = []
+    for entry in given:
+        if not os.path.exists(entry):
+            raise InputError(f"{entry} doesn't exist")
+        found = list(FolderScan().images(entry)) if os.path.isdir(entry) else [entry]
+        if not found:
+            raise InputError(f"the folder {entry} holds no image")
+        files += found
+    return files
+
+
+def _changes(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    algorithm = saved["args"]["algorithm"]
+    for name in wanted:
+        if name not in _CHANGEABLE:
+            raise InputError(f"{name} can't be changed after training; only {', '.join(_CHANGEABLE)} can")
+        if name not in saved["model_hparams"]:
+            raise InputError(f"{name} doesn't apply: this is a model of {algorithm}, which has no selector")
+    if algorithm not in ALGORITHMS:
+        return dict(wanted)
+    checked = SearchSpace(ALGORITHMS[algorithm], DatasetInfo("", ()), wanted).values()
+    return {name: checked[name] for name in wanted}
+
+
+def _image_loader(saved: Mapping[str, Any]) -> Callable[[str], "Tensor"]:
+    """Prepares a file as the model's held-out images were prepared."""
+    import numpy as np
+    import torch
+
+    from domainbed_drm.datasets.decoding import decode
+    from domainbed_drm.datasets.images import Preprocessing
+
+    dataset = saved["args"]["dataset"]
+    if saved["preprocessing"]:
+        steps, channels = Preprocessing(**saved["preprocessing"]), 3
+    elif dataset in CATALOGUE:  # digits, in [0, 1]: grey, or red and green
+        channels, side, _ = saved["image_shape"]
+        steps = Preprocessing(side, (0.0,) * 3, (1.0,) * 3, as_viewed=False)
+    else:
+        raise InputError(f"only the plugin knows how {dataset} prepares its inputs; use load_model from Python")
+
+    def load(file: str) -> "Tensor":
+        image = steps.resized(decode(file, steps.as_viewed))
+        image = image.convert("L").convert("RGB") if channels == 1 else image
+        return steps.normalised(torch.from_numpy(np.array(image)))[:channels]
+
+    return load

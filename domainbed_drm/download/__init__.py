@@ -1,0 +1,1 @@
+"""Fetching datasets: sources, transfer, unpacking, and putting them in place."""
