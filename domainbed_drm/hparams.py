@@ -73,17 +73,7 @@ class SearchSpace:
     def __init__(self, cls: type, dataset: DatasetInfo, overrides: Mapping[str, Any] | None = None):
         self.cls, self.dataset = cls, dataset
         overrides = overrides or {}
-        declared = cls.hparams_on(dataset) if hasattr(cls, "hparams_on") else declared_hparams(cls)
-        self.entries = {
-            name: _narrowed(hparam, hparam.small_images if dataset.small_images else None)
-            for name, hparam in declared.items()
-        }
-        for name, hparam in dataset.hparams.items():
-            self.entries[name] = _narrowed(self.entries.get(name, hparam), hparam)
-        if overrides.get("freeze_backbone") is True and "lr" in declared:
-            # Only a small neck is trained, from scratch, so the fine-tuning rate would be far too low.
-            self.entries["lr"] = _narrowed(self.entries["lr"], declared["lr"].small_images)
-
+        self.entries = self.declare(frozen=overrides.get("freeze_backbone") is True)
         self.overrides: Hparams = {}
         for name, value in overrides.items():
             if name not in self.entries:
@@ -93,20 +83,31 @@ class SearchSpace:
             if hparam.draw is not None or value != hparam.default:  # else it changes nothing, not even an id
                 self.overrides[name] = value
 
-    def values(self, seed: int | None = None) -> Hparams:
-        """The defaults, or with a seed a draw. Each name has its own stream, so a new one moves no other."""
-        values = {}
-        stream = None
+    def declare(self, frozen: bool) -> dict[str, Hparam]:
+        declared = declared_hparams(self.cls)
+        if "batch_size" not in declared:
+            raise InputError(f"{self.cls.__name__} must derive from domainbed_drm.Algorithm, or from a subclass of it")
+        entries = {}
+        for name, hparam in declared.items():
+            # On frozen features only a small neck is trained, from scratch: a fine-tuning rate is far too low.
+            is_small = self.dataset.small_images or (frozen and hparam is declared["lr"])
+            entries[name] = _narrowed(hparam, hparam.small_images if is_small else None)
+        return entries | {name: _narrowed(entries.get(name, own), own) for name, own in self.dataset.hparams.items()}
+
+    def draws(self, seed: int) -> Hparams:
+        """Each name has a stream of its own, so a new hyperparameter changes no other's draw."""
+        drawn = {}
+        stream = np.random.RandomState(0)  # seeding it again is far quicker than making another
         for name, hparam in self.entries.items():
-            if name in self.overrides:
-                values[name] = self.overrides[name]
-            elif seed is None or hparam.draw is None:
-                values[name] = plain(hparam.default)
-            else:
-                stream = stream or np.random.RandomState(0)  # seeding is far quicker than constructing
+            if hparam.draw and name not in self.overrides:
                 stream.seed(seed_hash(seed, name))
-                values[name] = plain(hparam.draw(stream))
-        return values
+                drawn[name] = hparam.draw(stream)
+        return drawn
+
+    def values(self, seed: int | None = None) -> Hparams:
+        """The defaults or, with a seed, a draw."""
+        defaults = {name: hparam.default for name, hparam in self.entries.items()}
+        return plain(defaults | ({} if seed is None else self.draws(seed)) | self.overrides)
 
     def for_run(self, hparams_seed: int, trial_seed: int) -> Hparams:
         """A run's values, checked one by one and together."""
@@ -122,9 +123,13 @@ class SearchSpace:
         return values
 
 
+def space_of(cls: type, dataset: DatasetInfo, overrides: Mapping[str, Any] | None = None) -> SearchSpace:
+    return getattr(cls, "SEARCH_SPACE", SearchSpace)(cls, dataset, overrides)
+
+
 def search_space(algorithm: str | type, dataset: str, overrides: Mapping[str, Any] | None = None) -> SearchSpace:
     cls = ALGORITHMS[algorithm] if isinstance(algorithm, str) else algorithm
-    return SearchSpace(cls, dataset_info(dataset), overrides)
+    return space_of(cls, dataset_info(dataset), overrides)
 
 
 def default_hparams(algorithm: str | type, dataset: str) -> Hparams:

@@ -56,13 +56,20 @@ ALGORITHMS = Registry(
     {
         "ERM": "algorithms.erm:ERM",
         "IRM": "algorithms.invariance:IRM",
+        "GroupDRO": "algorithms.group_dro:GroupDRO",
+        "Mixup": "algorithms.mixup:Mixup",
         "CORAL": "algorithms.alignment:CORAL",
+        "MMD": "algorithms.alignment:MMD",
+        "DANN": "algorithms.adversarial:DANN",
+        "CDANN": "algorithms.adversarial:CDANN",
+        "VREx": "algorithms.invariance:VREx",
         "DRM": "algorithms.drm:DRM",
         "DRM_CORAL": "algorithms.drm:DRM_CORAL",
         "DRM_Separate": "algorithms.drm:DRM_Separate",
         "DRM_Pooled": "algorithms.drm:DRM_Pooled",
         "ERM_Gray": "algorithms.erm:ERM_Gray",
     },
+    sources={"domainbed": "compat.borrowed:borrowed_algorithm"},
 )
 DATASETS = Registry(
     "dataset",

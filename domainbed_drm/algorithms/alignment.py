@@ -63,3 +63,25 @@ class CORAL(FeatureAlignment):
 
     def penalty(self, features: Sequence[Tensor]) -> Tensor:
         return coral_penalty(features)
+
+
+def mmd_penalty(features: Sequence[Tensor]) -> Tensor:
+    """The squared maximum mean discrepancy between two domains, under Gaussian kernels with γ = 10⁻³ … 10³."""
+    if len(features) < 2:
+        return features[0].new_zeros(())
+    rates = torch.logspace(-3, 3, 7, dtype=features[0].dtype, device=features[0].device)
+    norms = [f.square().sum(dim=1) for f in features]
+
+    def similarity(i: int, j: int) -> Tensor:
+        distances = (norms[j] - 2 * features[i] @ features[j].T + norms[i][:, None]).clamp_min(0)
+        return (-rates[:, None, None] * distances).exp().sum(dim=0).mean()
+
+    within = [similarity(i, i) for i in range(len(features))]
+    return _mean_over_pairs(lambda i, j: within[i] + within[j] - 2 * similarity(i, j), range(len(features)))
+
+
+class MMD(FeatureAlignment):
+    """Matches features by their maximum mean discrepancy (Li et al., 2018)."""
+
+    def penalty(self, features: Sequence[Tensor]) -> Tensor:
+        return mmd_penalty(features)

@@ -64,3 +64,16 @@ class IRM(AnnealedPenalty):
 
     def penalty(self, logits: Sequence[Tensor], labels: Sequence[Tensor], losses: Tensor) -> Tensor:
         return torch.stack([irm_penalty(z, y) for z, y in zip(logits, labels, strict=True)]).mean()
+
+
+class VREx(AnnealedPenalty):
+    """Risk extrapolation: penalises the variance of the domains' losses (Krueger et al., 2021)."""
+
+    PREFIX = "vrex"
+    HPARAMS = {
+        "vrex_lambda": Hparam(10.0, lambda r: 10 ** r.uniform(-1, 5), check=at_least(0)),
+        "vrex_penalty_anneal_iters": _ANNEAL_ITERS,
+    }
+
+    def penalty(self, logits: Sequence[Tensor], labels: Sequence[Tensor], losses: Tensor) -> Tensor:
+        return losses.var(correction=0)

@@ -13,7 +13,7 @@ from domainbed_drm.cli.run_flags import add_plugin_flag
 from domainbed_drm.datasets import get_dataset_class
 from domainbed_drm.datasets.catalogue import DatasetInfo, dataset_info, is_own_data
 from domainbed_drm.errors import unknown
-from domainbed_drm.hparams import Hparam, SearchSpace
+from domainbed_drm.hparams import Hparam, space_of
 from domainbed_drm.plugins import load_plugins
 from domainbed_drm.registry import ALGORITHMS, DATASETS, REGISTRIES
 from domainbed_drm.seeding import plain
@@ -68,7 +68,7 @@ def _algorithm(name: str, dataset: str | None) -> str:
     cls = ALGORITHMS[name]
     kinds = {"": DatasetInfo("Debug224", ()), "small images: ": DatasetInfo("Debug28", (), small_images=True)}
     spaces = {
-        title: SearchSpace(cls, info).entries
+        title: space_of(cls, info).entries
         for title, info in ({"": dataset_info(dataset)} if dataset else kinds).items()
     }
     return f"{name}: {_summary(cls)}\n{_space_table(spaces)}\nRanges are those of {_DRAWS:,} draws."

@@ -13,7 +13,7 @@ from domainbed_drm.datasets.catalogue import CATALOGUE, DatasetInfo
 from domainbed_drm.datasets.folders import FolderScan
 from domainbed_drm.errors import InputError, log
 from domainbed_drm.escaping import guard_formula
-from domainbed_drm.hparams import SearchSpace
+from domainbed_drm.hparams import space_of
 from domainbed_drm.plugins import load_plugins
 from domainbed_drm.progress import Progress
 from domainbed_drm.registry import ALGORITHMS
@@ -108,17 +108,16 @@ def _changes(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, A
             raise InputError(f"{name} doesn't apply: this is a model of {algorithm}, which has no selector")
     if algorithm not in ALGORITHMS:
         return dict(wanted)
-    checked = SearchSpace(ALGORITHMS[algorithm], DatasetInfo("", ()), wanted).values()
+    checked = space_of(ALGORITHMS[algorithm], DatasetInfo("", ()), wanted).values()
     return {name: checked[name] for name in wanted}
 
 
 def _image_loader(saved: Mapping[str, Any]) -> Callable[[str], "Tensor"]:
     """Prepares a file as the model's held-out images were prepared."""
-    import numpy as np
     import torch
 
     from domainbed_drm.datasets.decoding import decode
-    from domainbed_drm.datasets.images import Preprocessing
+    from domainbed_drm.datasets.images import Preprocessing, channels_first
 
     dataset = saved["args"]["dataset"]
     if saved["preprocessing"]:
@@ -132,6 +131,6 @@ def _image_loader(saved: Mapping[str, Any]) -> Callable[[str], "Tensor"]:
     def load(file: str) -> "Tensor":
         image = steps.resized(decode(file, steps.as_viewed))
         image = image.convert("L").convert("RGB") if channels == 1 else image
-        return steps.normalised(torch.from_numpy(np.array(image)))[:channels]
+        return steps.normalised(torch.from_numpy(channels_first(image)))[:channels]
 
     return load

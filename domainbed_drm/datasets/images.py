@@ -23,6 +23,10 @@ JITTER = 0.3
 GREY_CHANCE = 0.1
 
 
+def channels_first(image: Image.Image) -> np.ndarray:
+    return np.stack([np.asarray(band) for band in image.split()])
+
+
 @dataclass(frozen=True)
 class Preprocessing:
     """What happens to every image of a dataset. A model file keeps it, for `predict`."""
@@ -36,16 +40,14 @@ class Preprocessing:
         return image.resize((self.size, self.size), Image.Resampling.BILINEAR)
 
     def normalised(self, pixels: Tensor) -> Tensor:
-        """From uint8 (…, height, width, 3) to the network's (…, 3, height, width)."""
-        key = pixels.device
-        if key not in self._rows:
-            # Repeated along a row of pixels, so that the arithmetic runs over long vectors.
-            self._rows[key] = [torch.tensor(v).repeat(self.size).to(key) for v in (self.mean, self.std)]
-        mean, std = self._rows[key]
-        return pixels.flatten(-2).float().div_(255).sub_(mean).div_(std).view(pixels.shape).movedim(-1, -3)
+        """From uint8 to what the network takes, in the very steps of torchvision's ToTensor and Normalize."""
+        if pixels.device not in self._moments:
+            self._moments[pixels.device] = torch.tensor([self.mean, self.std]).view(2, 3, 1, 1).to(pixels.device)
+        mean, std = self._moments[pixels.device]
+        return pixels.float().div_(255).sub_(mean).div_(std)
 
     @cached_property
-    def _rows(self) -> dict[torch.device, list[Tensor]]:
+    def _moments(self) -> dict[torch.device, Tensor]:
         return {}
 
 
@@ -73,13 +75,13 @@ class ImageDomain(Dataset[tuple[Tensor, int]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         pixels, label = self.read_stored(index)
-        return self.to_input(torch.from_numpy(pixels)).contiguous(), label
+        return self.to_input(torch.from_numpy(pixels)), label
 
     def read_stored(self, index: int) -> tuple[np.ndarray, int]:
         image = decode(self.files.paths[index], self.preprocessing.as_viewed)
         for step in self._steps:
             image = step(image)
-        return np.array(image), int(self.targets[index])
+        return channels_first(image), int(self.targets[index])
 
     def to_input(self, pixels: Tensor) -> Tensor:
         return self.preprocessing.normalised(pixels)

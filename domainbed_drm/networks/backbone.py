@@ -24,8 +24,8 @@ class Backbone:
         """Without `input_shape`, the backbone for image files."""
         name = hparams.get("backbone", "auto")
         frozen = hparams.get("freeze_backbone", False)
-        if name == "auto" and input_shape and not frozen:
-            if len(input_shape) != 3:
+        if name in ("auto", "cnn") and input_shape and not frozen:
+            if len(input_shape) != 3:  # no images
                 name = "mlp"
             elif input_shape[-1] <= 32 and input_shape[-1] != hparams.get("image_size"):
                 name = "cnn"
