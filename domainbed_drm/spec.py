@@ -17,6 +17,7 @@ from domainbed_drm.warm import kept_warm
 
 # From the narrowest to the widest.
 EVAL_MODES = ("selected", "needed", "all")
+PRECISIONS = ("fp32", "tf32", "bf16")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +34,13 @@ class RunSpec:
     holdout_fraction: float = 0.2
     uda_holdout_fraction: float = 0.0
     task: str = "domain_generalization"
+    precision: str = "fp32"
+    compile: bool = False
     # The rest says where and how the work is done, and changes no result.
     data_dir: str = "datasets"
     output_dir: str = "train_output"
     cache_dir: str | None = None
+    image_cache_gb: float = 20.0
     eval: str = "needed"
     device: str = "auto"
     loader_workers: int | None = None
@@ -63,8 +67,8 @@ class RunSpec:
 
     @property
     def cache_path(self) -> Path:
-        if self.cache_dir:
-            return Path(self.cache_dir).expanduser()
+        if chosen := self.cache_dir or os.environ.get("DOMAINBED_DRM_CACHE"):
+            return Path(chosen).expanduser()
         return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "domainbed_drm"
 
     def space(self) -> SearchSpace:
@@ -90,6 +94,8 @@ class RunSpec:
             )
         if self.skip_model_save and self.save_best_model:
             raise InputError("--save_best_model contradicts --skip_model_save")
+        if self.precision == "bf16" and ":" in self.algorithm:
+            raise InputError(f"{self.algorithm} can't honour --precision bf16, since it builds its own networks")
         hparams = self.space().overrides
         if hparams.get("backbone_weights", "random") != "random":
             hparams["backbone_weights"] = os.path.abspath(os.path.expanduser(hparams["backbone_weights"]))

@@ -51,6 +51,7 @@ class Algorithm(nn.Module):
         ),
         "class_balanced": Hparam(False),
         "data_augmentation": Hparam(True),
+        "batched_augmentation": Hparam(False),
         "nonlinear_classifier": Hparam(False),
         "backbone": Hparam("auto", check=check_backbone_name, small_images=Hparam("cnn")),
         "backbone_weights": Hparam(""),

@@ -3,7 +3,7 @@
 import re
 
 from domainbed_drm.cli.parsing import SECONDS, Parser, Value, choice, json_object, path, whole
-from domainbed_drm.spec import EVAL_MODES
+from domainbed_drm.spec import EVAL_MODES, PRECISIONS
 
 
 def add_plugin_flag(parser: Parser) -> None:
@@ -46,6 +46,8 @@ def add_run_flags(parser: Parser) -> None:
         help="which splits each checkpoint scores: needed (default), all or selected",
     )
     add_device_flag(parser)
+    add("--precision", type=choice(*PRECISIONS), help="fp32 (default, as in DomainBed), tf32 or bf16")
+    parser.switch("compile", "train the encoder through torch.compile, with CUDA graphs on a GPU")
     add(
         "--loader_workers",
         type=whole(0, 256),
@@ -57,6 +59,12 @@ def add_run_flags(parser: Parser) -> None:
         type=path,
         metavar="DIR",
         help="for frozen features and decoded images (default: ~/.cache/domainbed_drm)",
+    )
+    add(
+        "--image_cache_gb",
+        type=Value(float, "a number of gigabytes, 0 or more", lambda value: 0 <= value < 1e9),
+        metavar="GB",
+        help="the most disk for decoded images in --cache_dir; 0 keeps none (default: 20)",
     )
     add("--save_interval", type=SECONDS, metavar="S", help="seconds between resumable checkpoints (default: 600)")
     parser.switch("skip_model_save", "write no model.pkl")

@@ -40,6 +40,8 @@ def install(plugins: Iterable[str] = ()) -> list[str]:
     registry, launchers = domainbed_module("hparams_registry"), domainbed_module("command_launchers").REGISTRY
     registry._hparams = _once(_with_our_hparams, registry._hparams)
     launchers.update({name: _once(_starting_through_us, launcher) for name, launcher in launchers.items()})
+    loader = domainbed_module("lib.fast_data_loader").InfiniteDataLoader
+    loader.__init__ = _once(_refusing_to_hang, loader.__init__)
     return [name for name in ALGORITHMS if name in _added["algorithms"]]
 
 
@@ -106,3 +108,15 @@ def _starting_through_us(launcher: Callable[[list[str]], Any]) -> Callable[[Sequ
         return launcher([start.sub(lambda _: shlex.join(words), command) for command in commands])
 
     return launch
+
+
+def _refusing_to_hang(build: Callable[..., None]) -> Callable[..., None]:
+    def checked(self: Any, dataset: Any, weights: Any, batch_size: int, *args: Any, **kwargs: Any) -> None:
+        if weights is None and len(dataset) < batch_size:
+            raise InputError(
+                f"DomainBed's loader would wait for ever: batch_size {batch_size} exceeds a split's {len(dataset)} "
+                "samples. Set a smaller one in --hparams"
+            )
+        build(self, dataset, weights, batch_size, *args, **kwargs)
+
+    return checked

@@ -11,16 +11,13 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from domainbed_drm.datasets.augmentation import CROP_SCALE, GREY_CHANCE, JITTER, Augmentation
 from domainbed_drm.datasets.base import MultipleDomainDataset
 from domainbed_drm.datasets.decoding import decode
 from domainbed_drm.datasets.index import DomainFiles, ImageIndex
 from domainbed_drm.datasets.layouts import scan_benchmark, warn_of_counts
 from domainbed_drm.datasets.own import open_own
 from domainbed_drm.networks.backbone import IMAGE_SIZE, Backbone
-
-CROP_SCALE = (0.7, 1.0)
-JITTER = 0.3
-GREY_CHANCE = 0.1
 
 
 def channels_first(image: Image.Image) -> np.ndarray:
@@ -54,13 +51,23 @@ class Preprocessing:
 class ImageDomain(Dataset[tuple[Tensor, int]]):
     """Loader processes give `read_stored`'s uint8 pixels, and `to_input` finishes whole batches on the device."""
 
-    def __init__(self, files: DomainFiles, preprocessing: Preprocessing, augment: bool, resize_first: bool = False):
-        self.files, self.preprocessing, self.augment = files, preprocessing, augment
+    def __init__(
+        self,
+        files: DomainFiles,
+        preprocessing: Preprocessing,
+        augment: bool,
+        resize_first: bool = False,
+        batched: bool = False,
+    ):
+        self.files, self.preprocessing = files, preprocessing
         self.targets = files.labels
-        self._steps: list[Callable[[Image.Image], Image.Image]] = [preprocessing.resized] * (
-            resize_first or not augment
-        )
-        if augment:
+        self.augments_batches = augment and batched
+        self.reads_alike = batched or not augment  # `read_stored` draws nothing
+        self.pixels: Tensor | None = None  # all that `read_stored` gives, where a cache holds it
+        self._steps: list[Callable[[Image.Image], Image.Image]] = []
+        if resize_first or self.reads_alike:
+            self._steps.append(preprocessing.resized)
+        if not self.reads_alike:
             from torchvision import transforms
 
             self._steps += [
@@ -74,8 +81,11 @@ class ImageDomain(Dataset[tuple[Tensor, int]]):
         return len(self.targets)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        pixels, label = self.read_stored(index)
-        return self.to_input(torch.from_numpy(pixels)), label
+        stored, label = self.read_stored(index)
+        pixels = torch.from_numpy(stored)
+        if self.augments_batches:
+            pixels = Augmentation.drawn(int(torch.randint(2**62, ())), 0, 1).apply(pixels[None])[0]
+        return self.to_input(pixels), label
 
     def read_stored(self, index: int) -> tuple[np.ndarray, int]:
         image = decode(self.files.paths[index], self.preprocessing.as_viewed)
@@ -97,10 +107,10 @@ class ImageDataset(MultipleDomainDataset):
         index = self.list_images(str(root))
         size = hparams.get("image_size", IMAGE_SIZE)
         preprocessing = Preprocessing(size, *Backbone.of(hparams).normalization(), self.AS_VIEWED)
-        augment = hparams.get("data_augmentation", True)
+        augment, batched = hparams.get("data_augmentation", True), hparams.get("batched_augmentation", False)
         self.input_shape, self.num_classes, self.classes = (3, size, size), len(index.classes), index.classes
         self.datasets = [
-            ImageDomain(files, preprocessing, augment and domain not in test_envs, self.RESIZE_FIRST)
+            ImageDomain(files, preprocessing, augment and domain not in test_envs, self.RESIZE_FIRST, batched)
             for domain, files in enumerate(index.domains)
         ]
 

@@ -27,12 +27,12 @@ def _drive(file_id: str, checksum: str = "") -> Source:
     return _at(f"https://drive.google.com/uc?id={file_id}", {"": checksum})
 
 
-def hub_files(repository: str, revision: str) -> list[Remote]:
+def hub_files(repository: str, revision: str, endpoint: str | None = None) -> list[Remote]:
     hub = import_extra("huggingface_hub", "download")
-    listing = hub.HfApi().list_repo_tree(repository, recursive=True, revision=revision, repo_type="dataset")
+    listing = hub.HfApi(endpoint).list_repo_tree(repository, recursive=True, revision=revision, repo_type="dataset")
     return [
         Remote(
-            hub.hf_hub_url(repository, entry.path, repo_type="dataset", revision=revision),
+            hub.hf_hub_url(repository, entry.path, repo_type="dataset", revision=revision, endpoint=endpoint),
             f"sha256:{entry.lfs.sha256}" if entry.lfs else "",
         )
         for entry in sorted(listing, key=lambda entry: entry.path)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 import time
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -44,7 +45,7 @@ def fetch(remote: Remote, folder: Path) -> Path:
         refuse_web_page(partial, remote.url)
         _verify(partial, remote)
     except InputError:
-        partial.unlink()
+        shutil.rmtree(file.parent)
         raise
     return partial.rename(file)
 

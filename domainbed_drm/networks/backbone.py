@@ -77,5 +77,8 @@ def refuse_contradictions(hparams: Mapping[str, Any], small_images: bool) -> Non
     for option in ("freeze_backbone", "backbone_weights"):
         if hparams[option] and name in FROM_SCRATCH:
             raise InputError(f'the hyperparameter {option} needs a pretrained backbone, not "{name}"')
+    if hparams.get("batched_augmentation") and (hparams["freeze_backbone"] or not hparams["data_augmentation"]):
+        other = "freeze_backbone" if hparams["freeze_backbone"] else "data_augmentation = false"
+        raise InputError(f"the hyperparameter batched_augmentation contradicts {other}, which augments nothing")
     if hparams["freeze_backbone"] and not hparams["freeze_bn"]:
         raise InputError("the hyperparameter freeze_backbone contradicts freeze_bn = false")

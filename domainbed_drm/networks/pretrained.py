@@ -88,8 +88,12 @@ def _timm_network(name: str, weights: str, input_shape: Sequence[int]) -> nn.Mod
     if config.fixed_input_size and tuple(config.input_size[1:]) != tuple(input_shape[1:]):
         options["img_size"] = tuple(input_shape[1:])
     if weights not in ("", RANDOM_WEIGHTS):
-        # Through timm's loader, which resizes position embeddings and adapts the first layer.
-        options["pretrained_cfg_overlay"] = {"state_dict": _read_weights(weights), "custom_load": False}
+        # Through timm's loader, which resizes position embeddings and adapts the first layer. It insists on
+        # every key only if it has no head to drop, so we drop that.
+        heads = [config.classifier] if isinstance(config.classifier, str) else config.classifier or ()
+        state = {key: value for key, value in _read_weights(weights).items() if key.rpartition(".")[0] not in heads}
+        headless = {"num_classes": 0, "label_offset": 0}
+        options["pretrained_cfg_overlay"] = {"state_dict": state, "custom_load": False} | headless
     return timm.create_model(name, pretrained=weights != RANDOM_WEIGHTS, **options)
 
 

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import pandas as pd
 from tabulate import tabulate
 
 from domainbed_drm.escaping import escape_latex, escape_markdown, guard_formula, one_line
@@ -72,12 +71,12 @@ def as_latex(tables: Sequence[Table]) -> str:
     return "\n".join([*preamble, r"\begin{document}", *body, r"\end{document}"])
 
 
-def as_frame(report: Report) -> pd.DataFrame:
-    return pd.DataFrame(report.lines, columns=report.columns)
-
-
 def as_csv(report: Report) -> str:
-    frame = as_frame(report).map(lambda value: guard_formula(value) if isinstance(value, str) else value)
+    import pandas as pd  # its import takes longer than a small sweep's tables
+
+    frame = pd.DataFrame(report.lines, columns=report.columns, dtype=object).map(
+        lambda value: guard_formula(value) if isinstance(value, str) else value
+    )
     return frame.to_csv(index=False, lineterminator="\n").removesuffix("\n")
 
 

@@ -7,8 +7,11 @@ from dataclasses import dataclass, fields
 from domainbed_drm.cli.parsing import Parser, Value, path, whole
 from domainbed_drm.cli.run_flags import add_run_flags
 from domainbed_drm.errors import InputError, log
+from domainbed_drm.processes import usable_cores
 from domainbed_drm.spec import RunSpec
 from domainbed_drm.sweep.recipes import read_recipe
+
+MOST_PACKED = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +30,7 @@ class LaunchOptions:
     dry_run: bool = False
     command_launcher: str = "local"
     workers: int | None = None
-    jobs_per_gpu: int = 1
+    jobs_per_gpu: int | str = 1  # or "auto"
     retries: int = 1
     wait: bool = False
     slurm_partition: str | None = None
@@ -39,6 +42,17 @@ class LaunchOptions:
     slurm_max_parallel: int | None = None
     slurm_runs_per_task: int = 1
     slurm_option: Sequence[str] = ()
+
+    @property
+    def packs_by_memory(self) -> bool:
+        return self.jobs_per_gpu == "auto"
+
+    def slots_on(self, gpus: Sequence[str]) -> list[str]:
+        """A GPU for each job that may run at once. With auto, each job needs a core to feed its GPU."""
+        if isinstance(self.jobs_per_gpu, int):
+            return (list(gpus) * self.jobs_per_gpu)[: self.workers]
+        each = max(1, min(MOST_PACKED, usable_cores() // max(1, len(gpus))))
+        return (list(gpus) * each)[: self.workers]
 
 
 def _minutes(text: str) -> int:
@@ -77,7 +91,17 @@ def _parser(command: str, description: str | None) -> Parser:
     parser.switch("dry_run", "print the jobs and change nothing")
     add("--command_launcher", metavar="NAME", help="local (default), multi_gpu, slurm, dummy or a plugin's")
     add("--workers", type=whole(1, 1024), metavar="N", help="jobs at a time (default on a CPU: the cores, at most 8)")
-    add("--jobs_per_gpu", type=whole(1, 64), metavar="N", help="jobs that share a GPU (default: 1)")
+    packed = Value(
+        lambda text: text if text == "auto" else int(text),
+        "auto or a whole number from 1 to 64",
+        lambda n: n in ("auto", *range(1, 65)),
+    )
+    add(
+        "--jobs_per_gpu",
+        type=packed,
+        metavar="N|auto",
+        help="jobs that share a GPU; auto packs by measured memory (default: 1)",
+    )
     add("--retries", type=whole(0, 100), metavar="N", help="further attempts at a failed job (default: 1)")
     add_run_flags(parser)
 

@@ -13,6 +13,7 @@ from domainbed_drm.errors import kind_of_failure, log
 from domainbed_drm.processes import StopRequest, usable_cores
 from domainbed_drm.sweep.jobs import Job
 from domainbed_drm.sweep.launchers.base import JobEnd
+from domainbed_drm.sweep.packing import Packing
 from domainbed_drm.sweep.worker_process import WorkerProcess
 
 EARLY_FAILURES = 5
@@ -39,11 +40,14 @@ class _Slot:
 
 
 class Pool:
-    def __init__(self, gpus: Sequence[str | None], retries: int):
-        """One slot for each entry of `gpus`. With None, a worker sees what this process sees."""
+    def __init__(self, gpus: Sequence[str | None], retries: int, by_memory: bool = False):
+        """One slot for each entry of `gpus`. With None, a worker sees what this process sees.
+
+        With `by_memory`, a slot stays empty while the next job wouldn't fit beside those on its device.
+        """
+        self.packing = Packing() if by_memory else None
         self.slots = [_Slot(gpu) for gpu in gpus]
         self.retries = retries
-        self.cores = max(1, usable_cores() // len(gpus))
         self.stop = StopRequest()
         self._queue: deque[_Ticket] = deque()
         self._elsewhere: list[_Ticket] = []  # claimed by another launcher
@@ -97,15 +101,22 @@ class Pool:
                     self._elsewhere.append(ticket)
                 elif ticket.alone:
                     self._reserved[slot.gpu] = ticket
+                elif self.packing and not self.packing.fits(ticket.job, [other.job for other in sharing]):
+                    self._queue.appendleft(ticket)
+                    break
                 else:
                     self._start(slot, ticket)
 
     def _start(self, slot: _Slot, ticket: _Ticket) -> None:
+        at_once = len(self.slots)
+        if self.packing:
+            at_once = min(at_once, len({other.gpu for other in self.slots}) * self.packing.how_many_like(ticket.job))
+        cores = max(1, usable_cores() // at_once)
         if not (slot.worker and slot.worker.is_alive):
             slot.retire_worker()
-            slot.worker = WorkerProcess(slot.gpu, self.cores)
+            slot.worker = WorkerProcess(slot.gpu, cores)
         slot.ticket = ticket
-        slot.worker.start(ticket.job.spec)
+        slot.worker.start(ticket.job.spec, cores)
 
     def _listen(self) -> Iterator[JobEnd]:
         workers = {slot: slot.worker for slot in self._busy() if slot.worker}
@@ -115,6 +126,8 @@ class Pool:
             for message in worker.messages():
                 if "warning" in message:
                     log.warning("%s", message["warning"], extra={"label": message["label"]})
+                elif "memory_share" in message and self.packing and slot.ticket:
+                    self.packing.measured(slot.ticket.job, message["memory_share"])
                 elif "end" in message:
                     yield from self._settle(slot, message)
                     break

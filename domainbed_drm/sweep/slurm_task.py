@@ -30,8 +30,8 @@ class SlurmTask:
 
     def _run(self, _argv: Sequence[str]) -> int:
         options = self.options
-        gpus = visible_gpus() * options.jobs_per_gpu if options.slurm_gpus else []
-        pool = Pool(gpus[: options.workers] or [None] * (options.workers or 1), options.retries)
+        gpus = options.slots_on(visible_gpus()) if options.slurm_gpus else []
+        pool = Pool(gpus or [None] * (options.workers or 1), options.retries, bool(gpus) and options.packs_by_memory)
         start, before = time.monotonic(), self._progress()
         for end in pool.run(self.jobs):
             say(f"{end.job}: {end.error or 'done'}")

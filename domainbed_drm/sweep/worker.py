@@ -62,19 +62,19 @@ def _output_to(folder: RunFolder) -> Iterator[None]:
             os.close(original)
 
 
-def _train(spec: RunSpec, cores: int) -> bool:
+def _train(spec: RunSpec, cores: int, connection: Connection) -> bool:
+    from domainbed_drm.training import device
     from domainbed_drm.training.run import Run
 
-    load_plugins(spec.plugin)
     # Until training starts there is nothing to save, and a stop signal simply ends the process.
     with Run(spec, cores) as run, StopRequest().on_signals() as stop:
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         if gpu not in ("", "-1") and spec.device == "auto" and run.device.type == "cpu":
             log.warning("torch can't use GPU %s, so its jobs run on the CPU", gpu)
-        return run.train(stop)
+        return run.train(stop, lambda line, steps: connection.send({"memory_share": device.memory_share(run.device)}))
 
 
-def _attempt(spec: RunSpec, cores: int) -> dict[str, Any]:
+def _attempt(spec: RunSpec, cores: int, connection: Connection) -> dict[str, Any]:
     folder = RunFolder(Path(spec.output_dir))
     try:
         folder.path.mkdir(exist_ok=True)
@@ -82,8 +82,9 @@ def _attempt(spec: RunSpec, cores: int) -> dict[str, Any]:
             if folder.is_done():
                 return {"end": "done"}
             with _output_to(folder):
+                load_plugins(spec.plugin)
                 folder.refuse_other_run(spec.args())
-                return {"end": "done" if _train(spec, cores) else "stopped"}
+                return {"end": "done" if _train(spec, cores, connection) else "stopped"}
     except Busy:
         return {"end": "busy"}
     except Exception as error:
@@ -114,7 +115,7 @@ def main(descriptor: int, parent: int) -> None:
                 spec, cores = connection.recv()
             except EOFError:
                 return
-            outcome = _attempt(spec, cores)
+            outcome = _attempt(spec, cores, connection)
             if torch.cuda.is_initialized() and not outcome.get("poisoned"):
                 gc.collect()
                 torch.cuda.empty_cache()  # for the jobs that share this GPU

@@ -16,7 +16,6 @@ from domainbed_drm.spec import RunSpec
 class WorkerProcess:
     def __init__(self, gpu: str | None, cores: int):
         """With `gpu`, that is the only one that the process sees."""
-        self.cores = cores
         self.connection, theirs = multiprocessing.Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - what it prints outside any job
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(cores)}
@@ -36,9 +35,9 @@ class WorkerProcess:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def start(self, spec: RunSpec) -> None:
+    def start(self, spec: RunSpec, cores: int) -> None:
         with suppress(OSError):  # `messages` reports a death
-            self.connection.send((spec, self.cores))
+            self.connection.send((spec, cores))
 
     def messages(self) -> Iterator[dict[str, Any]]:
         """What has arrived. A death reads as a failed job."""

@@ -8,6 +8,8 @@ import torch
 
 from domainbed_drm.errors import InputError
 
+_CONTEXT_BYTES = 2**30  # allowed for a process's CUDA context and libraries, which torch doesn't count
+
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
@@ -49,6 +51,14 @@ def torch_settings(device: torch.device) -> Iterator[None]:
 
 def peak_memory_gb(device: torch.device) -> float:
     return torch.cuda.max_memory_allocated(device) / 2**30 if device.type == "cuda" else 0.0
+
+
+def memory_share(device: torch.device) -> float:
+    """The share of the GPU's memory that this job has needed at most."""
+    if device.type != "cuda":
+        return 0.0
+    needed = torch.cuda.max_memory_reserved(device) + _CONTEXT_BYTES
+    return needed / torch.cuda.get_device_properties(device).total_memory
 
 
 def wait_for(device: torch.device) -> None:

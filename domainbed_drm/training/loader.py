@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from domainbed_drm.datasets.augmentation import Augmentation
 from domainbed_drm.datasets.base import TensorDomain
+from domainbed_drm.datasets.images import ImageDomain
 from domainbed_drm.randomness import seed_host, side_stream
 from domainbed_drm.seeding import seed_hash
 from domainbed_drm.training.loader_pool import LoaderPool
@@ -64,7 +66,18 @@ class Loader:
         return self.batches(Request(domain, placed[start : start + batch_size], key, start) for start in starts)
 
     def batches(self, requests: Iterable[Request]) -> Iterator[Batch]:
-        """A batch for each request, in order, with a bounded number loaded ahead."""
+        """A batch for each request, in order."""
+        return (self._finish(*pair) for pair in self._loading(requests))
+
+    def stored_in_order(self, domain: int) -> Iterator[Tensor]:
+        """All of a domain's inputs, on the host and before `to_input`."""
+        size = len(self.domains[domain])
+        requests = (Request(domain, np.arange(start, min(size, start + 32)), ()) for start in range(0, size, 32))
+        for request, loading in self._loading(requests):
+            yield (loading.result() if loading else self._on_host(request))[0]
+
+    def _loading(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Future[Batch] | None]]:
+        """The requests, with a bounded number being loaded ahead."""
         ahead: deque[tuple[Request, Future[Batch] | None]] = deque()
         for request in requests:
             in_background = self._threads and request.domain not in self._resident
@@ -72,9 +85,8 @@ class Loader:
                 (request, self._threads.submit(self._on_host, request) if self._threads and in_background else None)
             )
             if len(ahead) > (2 * self.workers if self._threads else 0):
-                yield self._finish(*ahead.popleft())
-        while ahead:
-            yield self._finish(*ahead.popleft())
+                yield ahead.popleft()
+        yield from ahead
 
     def _finish(self, request: Request, loading: Future[Batch] | None) -> Batch:
         if request.domain in self._resident:
@@ -83,6 +95,8 @@ class Loader:
         else:
             x, y = self._to_device(loading.result() if loading else self._on_host(request))
         domain = self.domains[request.domain]
+        if getattr(domain, "augments_batches", False):
+            x = Augmentation.drawn(seed_hash(*request.key), request.start, len(x)).apply(x)
         return (domain.to_input(x) if hasattr(domain, "to_input") else x), y.long()
 
     def _on_host(self, request: Request) -> Batch:
@@ -123,6 +137,8 @@ def stored_tensors(domain: Any) -> Batch | None:
     reader = getattr(type(domain), "__getitem__", None)
     if reader is TensorDomain.__getitem__:
         return domain.inputs, domain.labels
+    if reader is ImageDomain.__getitem__ and domain.pixels is not None:
+        return domain.pixels, torch.from_numpy(domain.targets)
     if reader is TensorDataset.__getitem__ and len(domain.tensors) == 2:
         return domain.tensors
     return None

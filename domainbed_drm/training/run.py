@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 
 from domainbed_drm import __version__
-from domainbed_drm.errors import log
+from domainbed_drm.errors import InputError, describe, log
 from domainbed_drm.files import remove_partials
 from domainbed_drm.networks.backbone import Backbone
 from domainbed_drm.plugins import plugin_digests
@@ -28,14 +28,17 @@ from domainbed_drm.training.data import open_data
 from domainbed_drm.training.device import choose_device, peak_memory_gb, torch_settings, wait_for
 from domainbed_drm.training.evaluation import Evaluator, Interrupted
 from domainbed_drm.training.features import feature_domains
+from domainbed_drm.training.image_cache import attach_pixels, is_cacheable
 from domainbed_drm.training.loader import Loader
 from domainbed_drm.training.model_file import write_model_file
+from domainbed_drm.training.numerics import compile_encoders, set_precision
 from domainbed_drm.training.sampling import training_batches
 from domainbed_drm.training.state import cpu_copy
 from domainbed_drm.training.tensor_files import Unreadable
 from domainbed_drm.warm import keep_warm
 
 MOST_LOADER_WORKERS = 8
+TRIAL_STEPS = 8  # enough for methods that take turns, as DANN does
 
 
 class Run:
@@ -62,15 +65,14 @@ class Run:
             if self.check_images:
                 self.data.check_images()
             workers = min(self.cores, MOST_LOADER_WORKERS) if spec.loader_workers is None else spec.loader_workers
-            if self.data.frozen:
-                with closing(Loader(self.data.domains, self.device, workers)) as images:
-                    self.data.domains = [*feature_domains(images, self.data.frozen, spec.cache_path)]
+            self._use_caches(workers)
             self.loader = stack.enter_context(closing(Loader(self.data.domains, self.device, workers)))
             # A light network gains little from threads, and on one its rounding is the same on any share of cores.
             self.is_light = Backbone.of(self.hparams, self.data.input_shape).is_light
             torch.set_num_threads(1 if self.is_light else self.cores)
             self._first_streams = get_streams()
-            self.algorithm = self._new_algorithm()
+            self.compiled = spec.compile and self._compiles()
+            self.algorithm = self._new_algorithm(self.compiled)
             self._cleanup = stack.pop_all()
         return self
 
@@ -89,7 +91,7 @@ class Run:
                 if stop:
                     raise Interrupted
                 if not self._record_is_due():
-                    position.add(self.algorithm.update(*next(batches)))
+                    position.add(self._update(self.algorithm, next(batches)))
                     position.steps_done += 1
                     continue
                 on_record(self._record(evaluator), position.steps_done)
@@ -109,11 +111,42 @@ class Run:
         self.folder.mark_done()
         return True
 
-    def _new_algorithm(self) -> Any:
+    def _use_caches(self, workers: int) -> None:
+        spec, data = self.spec, self.data
+        if data.frozen or (spec.image_cache_gb and any(map(is_cacheable, data.domains))):
+            with closing(Loader(data.domains, self.device, workers)) as images:
+                if data.frozen:
+                    data.domains = [*feature_domains(images, data.frozen, spec.cache_path)]
+                else:
+                    attach_pixels(images, spec.cache_path, spec.image_cache_gb)
+
+    def _compiles(self) -> bool:
+        """Tried on a model that is thrown away, so that a failure leaves no half-made step."""
+        try:
+            trial = self._new_algorithm(compiled=True)
+            for batch in self._batches(range(TRIAL_STEPS)):
+                self._update(trial, batch)
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            log.warning("%s can't be compiled, and runs eagerly: %s", self.spec.algorithm, describe(error))
+            return False
+        return True
+
+    def _update(self, algorithm: Any, batch: tuple[Any, Any]) -> dict[str, Any]:
+        if self.spec.compile:
+            torch.compiler.cudagraph_mark_step_begin()
+        return algorithm.update(*batch)
+
+    def _new_algorithm(self, compiled: bool) -> Any:
         set_streams(self._first_streams)
         cls, data = ALGORITHMS[self.spec.algorithm], self.data
         algorithm = cls(data.input_shape, len(data.classes), len(self.spec.sources), copy.deepcopy(self.hparams))
         algorithm.to(self.device)
+        set_precision(algorithm, self.spec.precision)
+        if compiled:
+            shapes = (self.spec.algorithm, data.input_shape, self.hparams["batch_size"], len(self.spec.sources))
+            compile_encoders(algorithm, self.device, shapes)
         return algorithm
 
     @property
@@ -137,7 +170,7 @@ class Run:
             position = load_checkpoint(folder, run_id(self.args), self.algorithm)
         except Unreadable as error:
             log.warning("the checkpoint %s is damaged (%s); the run starts again", folder.checkpoint, error)
-            self.algorithm = self._new_algorithm()
+            self.algorithm = self._new_algorithm(self.compiled)
             return None
         if position.threads <= usable_cores():
             torch.set_num_threads(position.threads)  # sums are rounded alike only on as many threads
@@ -200,6 +233,7 @@ class Run:
             "step_time": position.step_seconds / (position.steps_done - position.steps_recorded),
             "mem_gb": peak_memory_gb(self.device),
             "diverged": position.diverged,
+            "compiled": self.compiled,
             "plugins": self.plugins,
             "versions": {"domainbed_drm": __version__, "torch": str(torch.__version__)},
         }

@@ -18,7 +18,9 @@ class LocalLauncher(Launcher):
         return f"on {device}, {workers} at a time"
 
     def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
-        return Pool([None] * self._place()[1], self.options.retries).run(jobs)
+        device, workers = self._place()
+        by_memory = self.options.packs_by_memory and device.startswith("cuda")
+        return Pool([None] * workers, self.options.retries, by_memory).run(jobs)
 
     def _place(self) -> tuple[str, int]:
         from domainbed_drm.training.device import choose_device
@@ -28,4 +30,4 @@ class LocalLauncher(Launcher):
         on_cpu = min(usable_cores(), MOST_DEFAULT_WORKERS)
         if device.type == "cpu":
             return "the CPU", self.options.workers or on_cpu
-        return str(device), self.options.workers or self.options.jobs_per_gpu
+        return str(device), self.options.workers or len(self.options.slots_on([str(device)]))

@@ -33,10 +33,10 @@ class MultiGpuLauncher(Launcher):
     def check(self) -> str:
         refuse_numbered_device(self.options.run.device)
         slots = self._slots()
-        return f"on {counted(len(set(slots)), 'GPU')}, {len(slots)} at a time"
+        return f"on {counted(len(set(slots)), 'GPU')}, {'up to ' * self.options.packs_by_memory}{len(slots)} at a time"
 
     def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
-        return Pool(self._slots(), self.options.retries).run(jobs)
+        return Pool(self._slots(), self.options.retries, self.options.packs_by_memory).run(jobs)
 
     def _slots(self) -> list[str]:
         gpus = visible_gpus()
@@ -44,4 +44,4 @@ class MultiGpuLauncher(Launcher):
             listed = os.environ.get("CUDA_VISIBLE_DEVICES")
             why = "torch sees none" if listed is None else f"CUDA_VISIBLE_DEVICES is {listed!r}"
             raise InputError(f"multi_gpu found no GPU ({why}). For the CPU, use --command_launcher local")
-        return (gpus * self.options.jobs_per_gpu)[: self.options.workers]
+        return self.options.slots_on(gpus)

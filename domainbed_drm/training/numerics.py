@@ -1,0 +1,52 @@
+"""`--precision` and `--compile`: faster arithmetic that rounds differently. Both act on an algorithm's encoders."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from domainbed_drm.errors import InputError
+from domainbed_drm.networks.encoder import Encoder
+
+# Past its own limit torch would run eagerly without a word, and a job's rounding would depend on the jobs before it.
+_MOST_GRAPHS = 256
+_MOST_SHAPES = 24
+_shapes_compiled: set[object] = set()
+
+
+def encoders_of(algorithm: nn.Module) -> list[Encoder]:
+    return [module for module in algorithm.modules() if isinstance(module, Encoder)]
+
+
+def set_precision(algorithm: nn.Module, precision: str) -> None:
+    """`torch_settings` undoes the process-wide part."""
+    if precision == "tf32":
+        torch.set_float32_matmul_precision("high")
+    elif precision == "bf16":
+        if not encoders_of(algorithm):
+            raise InputError(f"--precision bf16 needs our Featurizer, which {type(algorithm).__name__} doesn't use")
+        for encoder in encoders_of(algorithm):
+            encoder.autocast = torch.bfloat16
+
+
+def compile_encoders(algorithm: nn.Module, device: torch.device, shapes: object) -> None:
+    """Weights are inputs of the graphs, so a later job with the same `shapes` compiles nothing."""
+    if not encoders_of(algorithm):
+        raise ValueError("it doesn't use our Featurizer")
+    if shapes not in _shapes_compiled and len(_shapes_compiled) >= _MOST_SHAPES:
+        torch.compiler.reset()
+        _compiled.cache_clear()
+        _shapes_compiled.clear()
+    _shapes_compiled.add(shapes)
+    for encoder in encoders_of(algorithm):
+        encoder.compiled = _compiled(type(encoder).encode, device.type == "cuda")
+
+
+@cache
+def _compiled(encode: Callable[..., Any], cuda_graphs: bool) -> Callable[..., Any]:
+    from torch._dynamo import config
+
+    config.recompile_limit = config.accumulated_recompile_limit = _MOST_GRAPHS
+    return torch.compile(encode, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
