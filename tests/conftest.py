@@ -1,0 +1,100 @@
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from domainbed_drm import plugins
+from domainbed_drm.registry import REGISTRIES
+from helpers import SHARED, Result, unavailable
+
+torch.set_num_threads(1)  # two test processes share the cores
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+        if item.get_closest_marker("domainbed") and not os.environ.get("DOMAINBED_DIR"):
+            item.add_marker(pytest.mark.skip(reason="DOMAINBED_DIR doesn't name a clone of DomainBed"))
+
+
+@pytest.fixture(autouse=True)
+def isolation(tmp_path, monkeypatch, request):
+    """Each test has its own working folder, cache and registries. Only CUDA tests see a GPU."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DOMAINBED_DRM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(plugins, "_loaded", {})
+    for registry in REGISTRIES.values():
+        monkeypatch.setattr(registry, "_added", {})
+    if torch.cuda.is_available() and not request.node.get_closest_marker("cuda"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    yield
+    for key in plugins._loaded:
+        for name, module in list(sys.modules.items()):
+            if name == key or getattr(module, "__dict__", {}).get("__file__") == key:
+                del sys.modules[name]
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs `python -m domainbed_drm WORDS` in this process, which spares it the import of torch."""
+    from domainbed_drm.__main__ import main
+
+    def run(*words, expect=0):
+        capfd.readouterr()
+        result = Result(main([str(word) for word in words]), *capfd.readouterr())
+        assert result.status == expect, result.err
+        assert "Traceback" not in result.err or expect == 1
+        return result
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """The one message with which a command exits with 2."""
+
+    def run(*words):
+        result = cli(*words, expect=2)
+        (message,) = [line for line in result.err.splitlines() if line.startswith("error: ")]
+        assert result.out == ""
+        return message
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        unavailable(f"the reference data in {SHARED} is absent")
+    return SHARED
+
+
+@pytest.fixture
+def pacs(shared):
+    """A writable copy of three images of two classes from each PACS domain, in data/PACS."""
+    root = Path("data/PACS").absolute()
+    for domain in (shared / "data/pacs_sample").iterdir():
+        for name in ("dog", "house"):
+            (root / domain.name / name).mkdir(parents=True)
+            for image in sorted((domain / name).iterdir())[:3]:
+                shutil.copyfile(image, root / domain.name / name / image.name)
+    return root
+
+
+@pytest.fixture(scope="session")
+def resnet18():
+    """The name of a small pretrained backbone, whose weights are at hand."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except Exception as error:
+        unavailable(f"the weights of timm/resnet18.a1_in1k can't be had: {error}")
+    return "timm/resnet18.a1_in1k"
