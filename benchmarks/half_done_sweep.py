@@ -1,0 +1,21 @@
+"""Takes the flags of `launch`, and leaves the folder of a sweep in mid-course: 80% done, 5% failed, 5% interrupted."""
+
+import sys
+
+from domainbed_drm.records import DONE
+from domainbed_drm.sweep.jobs import make_jobs
+from domainbed_drm.sweep.options import read_options
+from domainbed_drm.sweep.state import SweepFolder
+
+options = read_options("launch", None, sys.argv[2:])
+jobs, sweep = make_jobs(options), SweepFolder(options.output_dir)
+sweep.path.mkdir()
+with sweep.announce(jobs):
+    for number, job in enumerate(jobs[: len(jobs) * 9 // 10]):
+        job.folder.path.mkdir()
+        with job.folder.claim(wait=0):
+            job.folder.write_progress(301, 60.0)
+        if number % 18 > 1:
+            (job.folder.path / DONE).touch()
+        elif number % 18:
+            job.folder.write_failure("made up")

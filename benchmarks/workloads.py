@@ -1,0 +1,196 @@
+"""The work that compare.py times. Each function takes one side, and gives its lines' measurements."""
+
+import json
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import made_up
+from timing import OURS, module, timed, timed_sweep
+
+STEPS, CHECKPOINTS, MNIST_IMAGES = 5001, 51, 70000
+MNIST_SHARE, TIMED_STEPS = 0.1, 15
+SWEEP_JOBS, THEIR_TIMED_JOBS = 60, 3
+
+
+class Measured(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+Lines = dict[str, Measured]
+
+
+@dataclass(frozen=True)
+class Bench:
+    scratch: Path
+    data_dir: Path
+    reference_sweep: Path | None
+
+    @cache  # noqa: B019 - there is one Bench
+    def made(self, kind: str, size: float) -> Path:
+        return getattr(made_up, kind)(self.scratch / f"{kind}{size}", size)
+
+    @property
+    def cache(self) -> dict[str, str]:
+        return {"DOMAINBED_DRM_CACHE": str(self.scratch / "cache")}
+
+
+def _records(run: Path) -> list[dict]:
+    return [json.loads(line) for line in (run / "results.jsonl").read_text().splitlines()]
+
+
+def _share_scored(record: dict) -> float:
+    """Of all ColoredMNIST's images."""
+    return sum((0.8 if "_in_" in key else 0.2) / 3 for key in record if re.fullmatch(r"env\d_\w+_acc", key))
+
+
+@cache
+def _passes_over_mnist(bench: Bench, mode: str) -> float:
+    """How much a whole job scores. With `selected` that depends on its learning curve, so real MLP jobs are run."""
+    with tempfile.TemporaryDirectory() as output:
+        flags = ["--datasets", "ColoredMNIST", "--algorithms", "ERM", "--n_hparams", 1, "--n_trials", 1, "--eval", mode]
+        flags += ["--hparams", '{"backbone": "mlp"}', "--single_test_envs", "--skip_confirmation"]
+        timed(OURS, *module(OURS, "sweep"), "launch", *flags, "--data_dir", bench.data_dir, "--output_dir", output)
+        return fmean(sum(map(_share_scored, _records(done.parent))) for done in Path(output).glob("*/done"))
+
+
+def _cnn_job(bench: Bench, side: str, algorithm: str) -> tuple[float, float, float, float]:
+    """Seconds of the start and all steps, seconds and share of the images of a usual checkpoint, and memory."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder, "run")
+        flags = ["--dataset", "ColoredMNIST", "--algorithm", algorithm, "--data_dir", bench.made("mnist", MNIST_SHARE)]
+        flags += ["--steps", TIMED_STEPS + 2, "--checkpoint_freq", TIMED_STEPS, "--output_dir", run]
+        if side == OURS:  # calibration has to shrink with the data, to be scaled up with it
+            plugin = Path(folder, "scaled.py")
+            plugin.write_text(
+                "from domainbed_drm.training import evaluation as e\n"
+                f"e.CALIBRATION_SAMPLES = round(e.CALIBRATION_SAMPLES * {MNIST_SHARE})\n"
+            )
+            flags += ["--plugin", plugin]
+        result = timed(side, *module(side, "train"), *flags, watch=run / "results.jsonl", CUDA_VISIBLE_DEVICES="")
+        record = _records(run)[1]
+    first, second = result.line_times[:2]
+    checkpoint = second - first - TIMED_STEPS * record["step_time"]
+    return (
+        first - checkpoint + STEPS * record["step_time"],
+        checkpoint / MNIST_SHARE,
+        _share_scored(record),
+        result.megabytes,
+    )
+
+
+def colored_mnist(bench: Bench, side: str) -> Lines:
+    def whole_job(algorithm: str) -> tuple[Measured, float, float]:
+        training, checkpoint, share, megabytes = _cnn_job(bench, side, algorithm)
+        seconds = training + (CHECKPOINTS - 1) * checkpoint + checkpoint / share  # the last scores everything
+        return Measured(seconds, megabytes), training, checkpoint / share
+
+    usual, training, full_pass = whole_job("ERM")
+    lines = {"ColoredMNIST, CNN, ERM, a job": usual}
+    if side != OURS:
+        return lines | {"The same with --eval selected": usual}
+    if (bench.data_dir / "MNIST").is_dir():
+        seconds = training + _passes_over_mnist(bench, "selected") * full_pass
+        lines["The same with --eval selected"] = usual._replace(seconds=seconds)
+    return lines | {"ColoredMNIST, CNN, DRM, a job": whole_job("DRM")[0]}
+
+
+def short_jobs(bench: Bench, side: str) -> Lines:
+    def sweep(jobs: int, done: int, launcher: str) -> Measured:
+        # DomainBed never gets a batch that is larger than a split, and Debug28's have 13 samples.
+        flags = ["--datasets", "Debug28", "--steps", 1, "--hparams", '{"batch_size": 8}', "--data_dir", bench.scratch]
+        result = timed_sweep(
+            side, done, *flags, "--n_trials", jobs // 3, "--command_launcher", launcher, CUDA_VISIBLE_DEVICES=""
+        )
+        return Measured(result.seconds, result.megabytes)
+
+    if side == OURS:
+        seconds, megabytes = sweep(SWEEP_JOBS, SWEEP_JOBS, "local")
+    else:  # its jobs are separate processes, one after another
+        start, few = sweep(THEIR_TIMED_JOBS, 0, "dummy").seconds, sweep(THEIR_TIMED_JOBS, THEIR_TIMED_JOBS, "local")
+        seconds, megabytes = start + (few.seconds - start) * SWEEP_JOBS / THEIR_TIMED_JOBS, few.megabytes
+    return {f"{SWEEP_JOBS} one-step jobs, a job": Measured(seconds / SWEEP_JOBS, megabytes)}
+
+
+def _part(bench: Bench, side: str, *words: object, one_core: bool = False) -> Measured:
+    def pin() -> None:
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+    script = Path(__file__).with_name("parts.py")
+    result = timed(side, script, side, *words, prepare=pin if one_core else None, **bench.cache)
+    return Measured(float(result.output.split()[-1]), result.megabytes)
+
+
+def images(bench: Bench, side: str) -> Lines:
+    is_real = (bench.data_dir / "PACS").is_dir()
+    data_dir, name = (bench.data_dir, "PACS") if is_real else (bench.made("pacs", 1.0), "Made-up PACS")
+    return {
+        f"{name} to evaluation, an image": _part(bench, side, "evaluation", data_dir),
+        f"{name} to training on one core, an image": _part(bench, side, "training", data_dir, one_core=True),
+    }
+
+
+def coral(bench: Bench, side: str) -> Lines:
+    return {"CORAL's penalty": _part(bench, side, "coral")}
+
+
+def _command(side: str, *words: object, **variables: str) -> Measured:
+    result = timed(side, *words, **variables)
+    return Measured(result.seconds, result.megabytes)
+
+
+def collector(bench: Bench, side: str) -> Lines:
+    sweeps = {"Collector, reference sweep": bench.reference_sweep} if bench.reference_sweep else {}
+    sweeps |= {f"Collector, {runs:,} runs": bench.made("sweep", runs) for runs in [1200] * (side == OURS) + [12000]}
+    return {
+        name: _command(side, *module(side, "collect_results"), "--input_dir", path) for name, path in sweeps.items()
+    }
+
+
+def many_images(bench: Bench, side: str) -> Lines:
+    """From an empty cache to the end of a run that scores every image."""
+    lines = {}
+    for share in (0.1, 1.0) if side == OURS else ():
+        with tempfile.TemporaryDirectory() as folder:
+            flags = ["--dataset", f"folder:{bench.made('pacs', share)}/PACS", "--steps", 1, "--device", "cpu"]
+            flags += ["--hparams", '{"backbone": "mlp", "data_augmentation": false}', "--cache_dir", f"{folder}/cache"]
+            count = sum(round(size * share) for size in made_up.PACS_SIZES.values())
+            lines[f"A run on {count:,} images"] = _command(
+                side, *module(side, "train"), *flags, "--output_dir", f"{folder}/run"
+            )
+    return lines
+
+
+def many_jobs(bench: Bench, side: str) -> Lines:
+    if side != OURS:
+        return {}
+    flags = [
+        "--datasets",
+        "PACS",
+        "--algorithms",
+        "ERM",
+        "IRM",
+        "CORAL",
+        "DRM",
+        "DRM_CORAL",
+        "--n_hparams",
+        200,
+        "--n_trials",
+        5,
+    ]
+    sweep = [*module(side, "sweep"), "launch", *flags, "--output_dir", bench.scratch / "many_jobs"]
+    lines = {"--dry_run of 50,000 jobs": _command(side, *sweep, "--dry_run")}
+    if not (bench.scratch / "many_jobs").exists():
+        timed(side, Path(__file__).with_name("half_done_sweep.py"), *sweep[2:])
+    return lines | {"status of 50,000 jobs": _command(side, *sweep[:2], "status", *sweep[-2:])}
+
+
+WORKLOADS = {
+    work.__name__: work for work in (colored_mnist, short_jobs, images, coral, collector, many_images, many_jobs)
+}
