@@ -11,6 +11,7 @@ COMMANDS = {
     "download": ("get datasets", "download.command:download"),
     "check": ("check a dataset or an algorithm before a sweep", "cli.check:check"),
     "predict": ("classify images with a trained model", "cli.predict:predict"),
+    "study": ("run the paper's counterexample or its bound", "studies.command:study"),
     "train": ("the same as python -m domainbed_drm.train", "train:main"),
     "sweep": ("the same as python -m domainbed_drm.sweep", "sweep.__main__:main"),
     "collect_results": ("the same as python -m domainbed_drm.collect_results", "collect_results:main"),

@@ -3,7 +3,8 @@
 import difflib
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -40,6 +41,23 @@ def describe(error: BaseException) -> str:
         return str(error)
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line}" if first_line else type(error).__name__
+
+
+@contextmanager
+def recording_warnings() -> Iterator[list[str]]:
+    """A list that gets each warning, which is also shown as usual."""
+    warnings: list[str] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        if not hasattr(record, "label"):
+            warnings.append(record.getMessage())
+        return True
+
+    log.addFilter(keep)
+    try:
+        yield warnings
+    finally:
+        log.removeFilter(keep)
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

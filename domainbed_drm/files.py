@@ -107,6 +107,13 @@ def check_writable(folder: Path, kind: str = "output folder") -> None:
         raise InputError(f"can't write to the {kind} {folder}: no permission to write in {existing}")
 
 
+def check_output_file(file: Path, flag: str) -> None:
+    """Refuse a path that `atomic_writer` couldn't or shouldn't replace."""
+    if os.path.exists(file) and not os.path.isfile(file):
+        raise InputError(f"{flag} needs the name of a file, and {file} is a folder or a device")
+    check_writable(file.parent, f"{flag} file's folder")
+
+
 def make_folder(folder: Path, kind: str = "output folder") -> None:
     check_writable(folder, kind)
     try:

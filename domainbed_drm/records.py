@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from domainbed_drm.errors import InputError, abridged, log
 
@@ -14,6 +14,15 @@ RESULTS = "results.jsonl"
 DONE = "done"
 
 Record = dict[str, Any]
+
+
+class StoredRun(NamedTuple):
+    """What the collector reads of a run's folder."""
+
+    path: str
+    records: list[Record]
+    done: bool
+    damaged: bool  # whether any line had to be skipped
 
 
 def accuracy_key(domain: int, split: str) -> str:
@@ -55,6 +64,13 @@ def append_record(path: Path, record: Record) -> None:
             raise
 
 
+def is_record(value: Any, path: Path) -> bool:
+    if not isinstance(value, dict):
+        return False
+    check_version(value, path)
+    return isinstance(value.get("args"), dict) and type(value.get("step")) is int
+
+
 def read_records(path: Path, damaged: list[int] | None = None) -> Iterator[Record]:
     """A file's records. Lines that are none, such as a half-written one, are skipped with a warning.
 
@@ -67,9 +83,7 @@ def read_records(path: Path, damaged: list[int] | None = None) -> Iterator[Recor
                 record = json.loads(line)
             except (ValueError, RecursionError):
                 record = None
-            if isinstance(record, dict):
-                check_version(record, path)
-            if isinstance(record, dict) and isinstance(record.get("args"), dict) and type(record.get("step")) is int:
+            if is_record(record, path):
                 yield record
             elif line.strip():
                 damaged.append(number)

@@ -122,7 +122,7 @@ class _Bench:
                 _require(isinstance(name, str) and is_number, f"{name!r} must be a float or a detached 0-d tensor")
             for size in (5, 1):
                 prediction = self.predict(algorithm, self.batch(0, 0, size)[0])
-                outputs = [
+                outputs: list[tuple[str, Any, tuple[int, ...]]] = [
                     (name, z, (size, CLASSES))
                     for name, z in ({"predict": prediction.logits} | prediction.variants).items()
                 ]

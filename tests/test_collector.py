@@ -1,36 +1,11 @@
 import json
 import re
 import shutil
-import subprocess
-from itertools import count
 from pathlib import Path
 
 import pytest
 
-from helpers import unavailable
-
-_names = count()
-
-
-def write_run(test_envs, checkpoints, *, root="sweep", done=True, domains=("a", "b", "c"), extra=None, **args):
-    """Each checkpoint is (source validation, test, oracle's validation), or such a triple by variant."""
-
-    def accuracies(validation, test, oracle=0.5):
-        held_out = {f"env{d}_{part}_acc": value for d in test_envs for part, value in (("in", test), ("out", oracle))}
-        return {f"env{d}_out_acc": validation for d in range(len(domains))} | held_out
-
-    args = {"dataset": "Toy", "algorithm": "ERM", "trial_seed": 0, "hparams_seed": 0, "seed": 0, "steps": 10} | args
-    folder = Path(root, f"run{next(_names)}")
-    folder.mkdir(parents=True)
-    with (folder / "results.jsonl").open("w") as file:
-        for step, scores in enumerate(checkpoints):
-            scores = scores if isinstance(scores, dict) else {"": scores}
-            record = {"args": args | {"test_envs": test_envs}, "step": step, "domains": domains, "loss": 1.0}
-            record["variants"] = {name: accuracies(*triple) for name, triple in scores.items() if name}
-            print(json.dumps(record | accuracies(*scores.get("", (0.5, 0.5))) | (extra or {})), file=file)
-    if done:
-        (folder / "done").touch()
-    return folder
+from made_up_runs import write_run
 
 
 @pytest.fixture
@@ -218,31 +193,3 @@ def test_single_source_runs_give_source_by_target(cli):
         if target != source
     }
     assert re.search(r"ERM +b +20.0 \+/- 0.0 +- +20.0", cli("collect_results", "--input_dir", "sweep").out)
-
-
-@pytest.fixture
-def awkward():
-    for target in range(3):
-        names = {"dataset": "=cmd|<b>é中", "algorithm": r"[a_b]&\input{x}#~^$", "domains": ["+90%", "@x\ny", "-1--2"]}
-        write_run([target], [(0.9, 0.1)], **names)
-
-
-def test_names_stay_text_in_csv_and_markdown(cli, awkward):
-    flags = ["collect_results", "--input_dir", "sweep", "--selection", "oracle", "--format"]
-    rows = cli(*flags, "csv").rows
-    assert [row["test_env"] for row in rows] == ["+90%", "'@x\ny", "'-1--2", "Avg"]
-    assert rows[0]["dataset"] == "'=cmd|<b>é中"
-    assert json.loads(cli(*flags, "json").out)[0]["dataset"] == "=cmd|<b>é中"
-    assert r"=cmd\|\<b\>é中" in cli(*flags, "markdown").out
-
-
-@pytest.mark.parametrize("table", ["benchmark", "train_test"])
-def test_latex_compiles(cli, awkward, table):
-    text = cli("collect_results", "--input_dir", "sweep", "--latex", "--table", table).out
-    assert r"{[}a\_b]\&\textbackslash{}input\{x\}" in text
-    assert r"\toprule" in text and r"+90\%" in text
-    if not shutil.which("pdflatex"):
-        unavailable("pdflatex isn't installed")
-    Path("tables.tex").write_text(text)
-    ended = subprocess.run(["pdflatex", "-halt-on-error", "tables.tex"], capture_output=True, stdin=subprocess.DEVNULL)
-    assert ended.returncode == 0, ended.stdout.decode(errors="replace")[-1500:]

@@ -162,7 +162,7 @@ def test_update_keeps_centroids_as_a_moving_average():
 
 
 def test_the_discriminator_learns_and_leaves_the_rest_alone():
-    model, without = build("DRM"), build("DRM")
+    model, without = (build("DRM", lr=1e-6) for _ in range(2))  # random labels would soon erase the features
     del without.selectors.members["nnm_selector"]
     stream = torch.get_rng_state()
     for step in range(200):

@@ -48,7 +48,7 @@ class DRM(Algorithm):
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         super().__init__(input_shape, num_classes, num_domains, hparams)
-        encoders = [Featurizer(input_shape, self.hparams) for _ in range(num_domains if self.ENCODER_PER_DOMAIN else 1)]
+        encoders = [self.make_encoder(input_shape) for _ in range(num_domains if self.ENCODER_PER_DOMAIN else 1)]
         self.featurizer: Any = _JoinedEncoders(encoders) if self.ENCODER_PER_DOMAIN else encoders[0]
         width = encoders[0].n_outputs
         self.layout = HeadLayout(num_domains, num_domains + self.EXTRA_HEADS, len(encoders), width)
@@ -57,6 +57,9 @@ class DRM(Algorithm):
         )
         self.optimizer = adam(self.parameters(), self.hparams["lr"], self.hparams["weight_decay"])
         self.selectors = SelectorBank(self.layout, self.hparams)  # after the optimizer, which must not own them
+
+    def make_encoder(self, input_shape: Sequence[int]) -> Encoder:
+        return Featurizer(input_shape, self.hparams)
 
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
         features = forward_together(self.featurizer, minibatches)

@@ -3,6 +3,7 @@
 import runpy
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 
 from domainbed_drm.cli.parsing import Parser, run_command
 from domainbed_drm.compat import install
@@ -22,7 +23,8 @@ def _run_script(argv: Sequence[str]) -> int:
         raise unknown("script", ours.script, SCRIPTS)
     install(ours.plugin)
     sys.argv = [ours.script, *(["--help"] if asks_script_for_help else theirs)]
-    runpy.run_module(f"domainbed.scripts.{ours.script}", run_name="__main__", alter_sys=True)
+    with redirect_stderr(sys.stderr):  # the script sends it to standard output, where our errors don't belong
+        runpy.run_module(f"domainbed.scripts.{ours.script}", run_name="__main__", alter_sys=True)
     return 0
 
 

@@ -70,7 +70,7 @@ class FolderScan:
         return make_index(root, images, self.ignored)
 
     def _domain(self, folder: str) -> dict[str, list[str]]:
-        by_class = defaultdict(list)
+        by_class: dict[str, list[str]] = defaultdict(list)
         for entry in self.subfolders(folder):
             if found := list(self.images(entry.path, (os.path.realpath(folder),))):
                 by_class[composed(entry.name)] += found

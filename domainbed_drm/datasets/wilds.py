@@ -87,7 +87,9 @@ def list_wilds(name: str, data_dir: str) -> ImageIndex:
     domains = []
     for value, domain in enumerate(names):
         rows = np.flatnonzero(values == value)
-        domains.append(DomainFiles(domain, [f"{root}/{paths[row]}" for row in rows], dataset.y_array.numpy()[rows]))
+        domains.append(
+            DomainFiles(domain, [f"{root}/{paths[row]}" for row in rows.tolist()], dataset.y_array.numpy()[rows])
+        )
     return ImageIndex(list(classes), domains)
 
 

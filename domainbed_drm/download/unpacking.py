@@ -38,7 +38,7 @@ def unpack(file: Path, target: Path) -> None:
         elif "ubyte" not in file.name and tarfile.is_tarfile(file):
             members = _tar_members(file)
         elif "ubyte" in file.name or file.suffix in (".txt", ".json", ".csv"):
-            members = iter([(file.name, file.stat().st_size, partial(file.open, "rb"))])
+            members = iter([(file.name, file.stat().st_size, lambda: file.open("rb"))])
         else:
             raise InputError(f"{file} is not a zip, tar or Parquet file, or is damaged")
         _write(members, file, target)

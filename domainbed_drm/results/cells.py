@@ -18,7 +18,7 @@ def test_accuracy(selected: Selected) -> float:
 class Cell:
     mean: float
     stderr: float | None
-    n_trials: int
+    n_trials: int | None  # None where the figure is quoted
     diverged: bool = False
 
     @classmethod
@@ -26,6 +26,11 @@ class Cell:
         """The mean over trials, ± the population deviation over √n, as DomainBed reports it."""
         stderr = np.std(np.divide(fractions, np.sqrt(len(fractions))))
         return cls(100 * float(np.mean(fractions)), 100 * float(stderr), len(fractions), diverged)
+
+
+@dataclass(frozen=True)
+class Difference(Cell):
+    interval: tuple[float, float] | None = None
 
 
 def cell_of(by_trial: ByTrial | None, measure: Measure = test_accuracy) -> Cell | None:
@@ -40,7 +45,7 @@ def mean_of_cells(cells: Sequence[Cell | None]) -> Cell | None:
     if len(present) < len(cells):
         return None
     mean = sum(cell.mean for cell in present) / len(present)
-    return Cell(mean, None, min(cell.n_trials for cell in present), any(cell.diverged for cell in present))
+    return Cell(mean, None, min(cell.n_trials or 0 for cell in present), any(cell.diverged for cell in present))
 
 
 def average_within_trials(by_domain: Sequence[Mapping[int, Selected]], measure: Measure = test_accuracy) -> Cell | None:

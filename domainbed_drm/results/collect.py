@@ -1,14 +1,18 @@
-"""The whole path from folders of records to printed tables."""
+"""The whole path from records to tables, figures, a report or a pack."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_drm.errors import log
-from domainbed_drm.results.experiments import group_runs
+from domainbed_drm.errors import InputError, counted, log, recording_warnings
+from domainbed_drm.files import atomic_writer, check_output_file, check_writable, make_folder
+from domainbed_drm.results.experiments import Experiment, group_runs
+from domainbed_drm.results.inputs import stored_runs
 from domainbed_drm.results.loading import load_runs
+from domainbed_drm.results.pack import write_pack
 from domainbed_drm.results.rendering import FOR_READING, LONG_FORM
+from domainbed_drm.results.report import Report, Request
 from domainbed_drm.results.selection import RULES
-from domainbed_drm.results.tables import TABLES, default_reports
+from domainbed_drm.results.tables import NEED_DETAILS, TABLES, default_reports
 
 
 def collect(
@@ -18,16 +22,81 @@ def collect(
     table: str | None = None,
     format: str = "text",
     include_incomplete: bool = False,
+    quoted: bool = False,
+    baseline: str = "ERM",
+    baseline_variant: str = "",
+    figures: str | Path | None = None,
+    report: str | Path | None = None,
+    pack: str | Path | None = None,
 ) -> str:
     """The rendered tables. What is missing, and what a format has no place for, is logged as warnings."""
-    experiments = group_runs(*load_runs(inputs), include_incomplete)
-    rules = list(dict.fromkeys(rules))
-    reports = [TABLES[table](experiments, rules)] if table else default_reports(experiments, rules)
+    roots = list(dict.fromkeys(map(Path, inputs)))
+    _check_outputs(roots, figures, report, pack)
+    request = Request(list(dict.fromkeys(rules)), quoted, baseline, baseline_variant)
+    with recording_warnings() as warnings:
+        details = bool(figures or report or table in NEED_DETAILS)
+        experiments = group_runs(*load_runs(roots, details), include_incomplete)
+        text = render(TABLES[table](experiments, request) if table else default_reports(experiments, request), format)
+    if pack:
+        make_folder(Path(pack).parent)
+        write_pack(Path(pack), (run for root in roots for run in stored_runs(root)))
+        _note(f"wrote {pack}")
+    if figures or report:
+        _write_figures_and_report(experiments, request, roots, warnings, figures, report)
+    return text
+
+
+def render(reports: Report | Sequence[Report], format: str) -> str:
+    reports = [reports] if isinstance(reports, Report) else reports
     for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
         log.warning("%s", warning)
     if format in FOR_READING and any(report.tables for report in reports):
         return FOR_READING[format]([table for report in reports for table in report.tables])
     more = ["There are single-source runs too: see --table single_source."] * (len(reports) > 1)
     for note in dict.fromkeys(reports[0].notes + more):
-        log.warning("%s", note, extra={"label": "note"})
+        _note(note)
     return LONG_FORM[format](reports[0]) if format in LONG_FORM else ""
+
+
+def _check_outputs(
+    roots: Sequence[Path], figures: str | Path | None, report: str | Path | None, pack: str | Path | None
+) -> None:
+    if figures:
+        check_writable(Path(figures), "--figures folder")
+    taken = {root.resolve() for root in roots} | ({Path(figures).resolve()} if figures else set())
+    for flag, file in (("--report", report), ("--pack", pack)):
+        if file:
+            check_output_file(Path(file), flag)
+            if Path(file).resolve() in taken or Path(file).name == "results.jsonl":
+                raise InputError(f"{flag} {file} would overwrite an input or another output; choose another name")
+            taken.add(Path(file).resolve())
+
+
+def _write_figures_and_report(
+    experiments: Sequence[Experiment],
+    request: Request,
+    roots: Sequence[Path],
+    warnings: list[str],
+    folder: str | Path | None,
+    page: str | Path | None,
+) -> None:
+    # matplotlib's import takes longer than most sweeps' tables.
+    from domainbed_drm.plotting import save_figure
+    from domainbed_drm.results.figures import draw_figures
+    from domainbed_drm.results.page import html_page
+
+    figures = list(draw_figures(experiments, request.rules))
+    if folder:
+        make_folder(Path(folder), "--figures folder")
+        for figure in figures:
+            save_figure(figure, Path(folder))
+        _note(f"wrote {counted(len(figures), 'figure')} to {folder}, as PNG and PDF")
+    if page:
+        make_folder(Path(page).parent)
+        with atomic_writer(Path(page)) as file:
+            file.write(html_page(experiments, request, figures, roots, warnings).encode(errors="backslashreplace"))
+        _note(f"wrote {page}")
+
+
+def _note(text: str) -> None:
+    log.warning("%s", text, extra={"label": "note"})

@@ -12,7 +12,7 @@ from domainbed_drm.errors import abridged, counted, log
 from domainbed_drm.registry import ALGORITHMS
 from domainbed_drm.results.loading import RunScores
 from domainbed_drm.seeding import run_seed
-from domainbed_drm.settings import Setting, describe_setting, differing_keys
+from domainbed_drm.settings import Setting, describe_setting, differing_keys, hparam_key
 from domainbed_drm.variants import variant_order
 
 Slot = tuple[tuple[int, ...], int, int]  # held-out domains, trial, draw
@@ -27,6 +27,7 @@ class Experiment:
     runs: dict[Slot, RunScores] = field(default_factory=dict)
     begun: set[Slot] = field(default_factory=set)  # unfinished runs too
     predict_variant: str = ""
+    hparam_names: frozenset[str] = frozenset()
     label: str = ""  # how its setting differs from that of others of its dataset and algorithm
 
     @property
@@ -93,6 +94,27 @@ def group_runs(runs: Sequence[RunScores], unrecorded: Sequence[str], include_inc
     )
 
 
+def by_dataset(experiments: Sequence[Experiment]) -> list[list[Experiment]]:
+    groups = defaultdict(list)
+    for experiment in experiments:
+        groups[experiment.dataset, experiment.domains].append(experiment)
+    return list(groups.values())
+
+
+def baseline_of(experiment: Experiment, group: Sequence[Experiment], algorithm: str) -> Experiment | None:
+    """The experiment of `algorithm` with the same setting, but for hyperparameters that only one of the two has."""
+    if experiment.algorithm == algorithm:
+        return experiment
+
+    def differences(other: Experiment) -> list[str]:
+        shared = {hparam_key(name) for name in experiment.hparam_names & other.hparam_names}
+        keys = differing_keys([experiment.setting, other.setting])
+        return [key for key in keys if key in shared or not key.startswith(hparam_key(""))]
+
+    matching = [other for other in group if other.algorithm == algorithm and not differences(other)]
+    return min(matching, key=lambda other: len(differing_keys([experiment.setting, other.setting])), default=None)
+
+
 def _experiments_of(runs: list[RunScores], include_incomplete: bool) -> list[Experiment]:
     # Seeds normally differ from run to run. They tell experiments apart only where two fill the same slot.
     seeds_clash = len({(_slot(run), run.seed) for run in runs}) > len({_slot(run) for run in runs})
@@ -105,6 +127,7 @@ def _experiments_of(runs: list[RunScores], include_incomplete: bool) -> list[Exp
             setting = run.setting | ({"seed": seed} if by_hand else {})
             experiments[seed] = Experiment(run.dataset, run.algorithm, run.domains, setting)
             experiments[seed].predict_variant = run.predict_variant
+            experiments[seed].hparam_names = run.hparam_names
         experiment = experiments[seed]
         experiment.begun.add(_slot(run))
         if _slot(run) in experiment.runs:

@@ -1,16 +1,18 @@
-"""Reads run folders, ours or DomainBed's, and keeps only what tables need."""
+"""Turns records, ours or DomainBed's, into arrays, and keeps only what tables need."""
 
 import math
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from domainbed_drm.datasets.catalogue import CATALOGUE
 from domainbed_drm.errors import InputError, describe, log
-from domainbed_drm.records import DONE, RESULTS, Record, accuracy_key, read_records
+from domainbed_drm.records import RESULTS, Record, StoredRun, accuracy_key
+from domainbed_drm.results.details import NO_DETAILS, Details
+from domainbed_drm.results.inputs import stored_runs
 from domainbed_drm.settings import Setting, hparam_key, setting_of
 
 IN, OUT = 0, 1
@@ -31,50 +33,39 @@ class RunScores:
     variants: tuple[str, ...]  # "" first, for the algorithm's own predict
     accuracies: np.ndarray  # (variant, step, domain, IN or OUT), NaN where not scored
     predict_variant: str
+    hparam_names: frozenset[str]
     finished: bool
     has_last_step: bool
     diverged: bool
     single_source: bool
+    details: Details
 
     @property
     def sources(self) -> list[int]:
         return [domain for domain in range(len(self.domains)) if domain not in self.test_envs]
 
 
-def load_runs(inputs: Sequence[str | Path]) -> tuple[list[RunScores], list[str]]:
-    """The runs in these sweep or run folders, and the paths of those that ended before their first record."""
+def load_runs(inputs: Sequence[str | Path], details: bool = False) -> tuple[list[RunScores], list[str]]:
+    """The runs in these folders or packs, and the paths of those that ended before their first record."""
     runs: list[RunScores] = []
     unrecorded: list[str] = []
     for root in dict.fromkeys(Path(given) for given in inputs):
         before = len(runs)
-        for folder in run_folders(root):
-            if found := _read_folder(folder):
+        for stored in stored_runs(root):
+            if found := _attempts(stored, details):
                 runs += found
             else:
-                unrecorded.append(str(folder))
+                unrecorded.append(stored.path)
         if len(runs) == before:
-            raise InputError(
-                f"the input folder {root} has no records: no {RESULTS} with any, in it or in its subfolders"
-            )
+            raise InputError(f"the input {root} has no records: no {RESULTS} with any, in it or in its subfolders")
     return runs, unrecorded
 
 
-def run_folders(root: Path) -> Iterator[Path]:
-    try:
-        names = sorted(name for name in os.listdir(root) if not name.startswith("."))
-    except OSError as error:
-        raise InputError(f"can't read the input folder {root}: {error.strerror}") from error
-    for folder in (root, *(root / name for name in names)):
-        if os.path.isfile(f"{folder}/{RESULTS}") or os.path.isfile(f"{folder}/failure.json"):
-            yield folder
-
-
-def _read_folder(folder: Path) -> list[RunScores]:
+def _attempts(stored: StoredRun, details: bool) -> list[RunScores]:
     # DomainBed appends, so one file may hold several attempts, even at different runs.
     attempts: list[list[Record]] = []
-    damaged: list[int] = []
     try:
-        for record in read_records(folder / RESULTS, damaged):
+        for record in stored.records:
             latest = attempts[-1][-1] if attempts else None
             if latest is None or record["step"] < latest["step"] or not _same_run(record, latest):
                 attempts.append([record])
@@ -82,16 +73,11 @@ def _read_folder(folder: Path) -> list[RunScores]:
                 attempts[-1][-1] = record
             else:
                 attempts[-1].append(record)
-        is_done = os.path.exists(f"{folder}/{DONE}")
-        runs = [_scores(str(folder), records, is_done, bool(damaged), len(attempts) > 1) for records in attempts]
-    except FileNotFoundError:
+        # The latest attempt takes precedence.
+        return [_scores(stored, records, len(attempts) > 1, details) for records in reversed(attempts)]
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        log.warning("%s/%s: skipped, since its records can't be read (%s)", stored.path, RESULTS, describe(error))
         return []
-    except InputError:
-        raise
-    except (OSError, KeyError, TypeError, ValueError, AttributeError) as error:
-        log.warning("%s: skipped, since its records can't be read (%s)", folder / RESULTS, describe(error))
-        return []
-    return runs[::-1]  # the latest attempt takes precedence
 
 
 def _same_run(a: Record, b: Record) -> bool:
@@ -103,7 +89,7 @@ def _same_run(a: Record, b: Record) -> bool:
     return a["args"] == b["args"] or identity(a) == identity(b)
 
 
-def _scores(path: str, records: list[Record], is_done: bool, is_damaged: bool, is_shared: bool) -> RunScores:
+def _scores(stored: StoredRun, records: list[Record], is_shared: bool, details: bool) -> RunScores:
     last = records[-1]
     args = last["args"]
     domains = _domains(last)
@@ -122,7 +108,7 @@ def _scores(path: str, records: list[Record], is_done: bool, is_damaged: bool, i
         setting |= _later_domainbed_defaults(last)
     reached_end = not setting["steps"] or last["step"] >= setting["steps"] - 1
     return RunScores(
-        path=path,
+        path=stored.path,
         dataset=str(args["dataset"]),
         algorithm=str(args["algorithm"]),
         test_envs=test_envs,
@@ -135,11 +121,19 @@ def _scores(path: str, records: list[Record], is_done: bool, is_damaged: bool, i
         variants=("", *variants),
         accuracies=accuracies.reshape(len(tables), len(records), len(domains), 2),
         predict_variant=last.get("predict_variant", ""),
-        finished=is_done and (reached_end or not is_shared),
-        has_last_step=reached_end or not (is_damaged and is_done),
+        hparam_names=_one_copy(frozenset(last.get("hparams") or ())),
+        finished=stored.done and (reached_end or not is_shared),
+        has_last_step=reached_end or not (stored.damaged and stored.done),
         diverged=last["diverged"] if "diverged" in last else any(map(_has_lost_its_loss, records)),
         single_source=bool(args.get("single_source")),
+        details=Details.of(records, len(domains)) if details else NO_DETAILS,
     )
+
+
+@cache
+def _one_copy(names: frozenset[str]) -> frozenset[str]:
+    """Thousands of runs have the same names."""
+    return names
 
 
 def _domains(record: Record) -> tuple[str, ...]:

@@ -1,14 +1,16 @@
-"""Reports as text, Markdown, LaTeX, CSV and JSON. Names from users stay text in each."""
+"""Reports as text, Markdown, LaTeX, HTML, CSV and JSON. Names from users stay text in each."""
 
+import html
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tabulate import tabulate
 
 from domainbed_drm.escaping import escape_latex, escape_markdown, guard_formula, one_line
-from domainbed_drm.results.cells import Cell
-from domainbed_drm.results.tables import DIVERGED_MARK, Entry, Report, Table
+from domainbed_drm.results.cells import Cell, Difference
+from domainbed_drm.results.report import DIVERGED_MARK, Entry, Report, Table
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,11 @@ class _Style:
     def entry(self, entry: Entry) -> str:
         if not isinstance(entry, Cell):
             return "X" if entry is None else self.escape(entry)
-        error = "" if entry.stderr is None else f" {self.plus_minus} {entry.stderr:.1f}"
-        return f"{entry.mean:.1f}{error}" + f" {DIVERGED_MARK}" * entry.diverged
+        if isinstance(entry, Difference):
+            text = f"{entry.mean:+z.1f}" + (" [{:+z.1f}, {:+z.1f}]".format(*entry.interval) if entry.interval else "")
+        else:
+            text = f"{entry.mean:.1f}" + ("" if entry.stderr is None else f" {self.plus_minus} {entry.stderr:.1f}")
+        return text + f" {DIVERGED_MARK}" * entry.diverged
 
     def grid(self, table: Table) -> str:
         rows = [[self.entry(entry) for entry in row] for row in table.rows]
@@ -30,7 +35,9 @@ class _Style:
 
 def as_text(tables: Sequence[Table]) -> str:
     style = _Style(one_line, "+/-", "simple")
-    blocks = ([one_line(t.title), *[style.grid(t) for _ in t.rows[:1]], *map(one_line, t.notes)] for t in tables)
+    blocks = (
+        [one_line(t.title), *[style.grid(t) for _ in t.rows[:1]], *map(one_line, t.notes + t.commands)] for t in tables
+    )
     return "\n\n".join("\n".join(block) for block in blocks)
 
 
@@ -40,6 +47,9 @@ def as_markdown(tables: Sequence[Table]) -> str:
     for table in tables:
         blocks += [f"### {style.escape(table.title)}", *[style.grid(table) for _ in table.rows[:1]]]
         blocks += map(style.escape, table.notes)
+        if commands := "\n".join(map(one_line, table.commands)):
+            fence = "```" + max(re.findall("`*", commands), key=len)
+            blocks.append(f"{fence}sh\n{commands}\n{fence}")
     return "\n\n".join(blocks)
 
 
@@ -54,6 +64,9 @@ def as_latex(tables: Sequence[Table]) -> str:
             grid = [next(rules) if line == r"\hline" else line for line in style.grid(table).splitlines()]
             body += [r"\fitwidth{%", *grid, "}", r"\par\smallskip"]
         body += [rf"{{\footnotesize {style.escape(note)}\par}}" for note in table.notes]
+        for command in table.commands:
+            typed = style.escape(command).replace("'", r"\textquotesingle{}")
+            body.append(rf"{{\smallskip\footnotesize\ttfamily\raggedright {typed}\par}}")
     preamble = [
         r"\documentclass{article}",
         r"\usepackage{booktabs,graphicx}",
@@ -71,12 +84,27 @@ def as_latex(tables: Sequence[Table]) -> str:
     return "\n".join([*preamble, r"\begin{document}", *body, r"\end{document}"])
 
 
+def as_html(tables: Sequence[Table]) -> str:
+    """A part of a page."""
+    style = _Style(lambda text: html.escape(one_line(text)), "±", "unsafehtml")  # the cells come escaped
+    parts = []
+    for table in tables:
+        parts += [f"<h3>{style.escape(table.title)}</h3>", f'<div class="wide">{style.grid(table)}</div>']
+        parts += [f'<p class="note">{style.escape(note)}</p>' for note in table.notes]
+        parts += ["<pre>" + "\n".join(map(style.escape, table.commands)) + "</pre>"] * bool(table.commands)
+    return "\n".join(parts)
+
+
 def as_csv(report: Report) -> str:
     import pandas as pd  # its import takes longer than a small sweep's tables
 
-    frame = pd.DataFrame(report.lines, columns=report.columns, dtype=object).map(
-        lambda value: guard_formula(value) if isinstance(value, str) else value
-    )
+    def field(value: object) -> object:
+        return (
+            json.dumps(value) if isinstance(value, dict) else guard_formula(value) if isinstance(value, str) else value
+        )
+
+    rows = [[field(line[column]) for column in report.columns] for line in report.lines]
+    frame = pd.DataFrame(rows, columns=list(report.columns), dtype=object)
     return frame.to_csv(index=False, lineterminator="\n").removesuffix("\n")
 
 

@@ -56,6 +56,15 @@ def rows_of(experiment: Experiment, rule: str) -> list[Row]:
     return [Row(experiment, variant, [by_variant.get(variant, {}) for by_variant in chosen]) for variant in variants]
 
 
+def all_rows(experiments: Iterable[Experiment], rule: str) -> list[Row]:
+    return [row for experiment in experiments for row in rows_of(experiment, rule)]
+
+
+def name_of(experiment: Experiment) -> str:
+    label = f" [{experiment.label}]" * bool(experiment.label)
+    return PRINTED_NAMES.get(experiment.algorithm, experiment.algorithm) + label
+
+
 def setting_notes(experiments: Sequence[Experiment]) -> list[str]:
     """What these experiments of one dataset were run with, and where they aren't like for like."""
     settings = [experiment.setting for experiment in experiments]

@@ -1,0 +1,42 @@
+"""What a run's records hold beyond accuracies. It is read only for the tables and figures that need it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from domainbed_drm.records import Record
+
+_LASTING = ("args", "hparams", "versions", "plugins", "format_version", "n_parameters", "inference_time")
+
+
+@dataclass(frozen=True)
+class Details:
+    last: Record  # of the last record, what describes the whole run
+    losses: np.ndarray  # by step, NaN where there is none
+    step_times: np.ndarray
+    diagnostics: dict[str, np.ndarray]  # (step, domain, IN or OUT)
+
+    @classmethod
+    def of(cls, records: Sequence[Record], n_domains: int) -> "Details":
+        splits = [f"env{domain}_{part}" for domain in range(n_domains) for part in ("in", "out")]
+
+        def diagnostic(name: str) -> np.ndarray:
+            means = (record.get("diagnostics", {}).get(name, {}) for record in records)
+            return _numbers(of.get(split) for of in means for split in splits).reshape(len(records), n_domains, 2)
+
+        return cls(
+            {key: records[-1][key] for key in _LASTING if key in records[-1]},
+            _numbers(record.get("nll", record.get("loss")) for record in records),  # nll is the loss less its penalty
+            _numbers(record.get("step_time") for record in records),
+            {name: diagnostic(name) for name in records[-1].get("diagnostics", {})},
+        )
+
+
+NO_DETAILS = Details({}, np.empty(0), np.empty(0), {})
+
+
+def _numbers(values: Iterable[Any]) -> np.ndarray:
+    numbers = np.array([value if isinstance(value, int | float) else None for value in values], dtype=float)
+    return np.where(np.isfinite(numbers), numbers, np.nan)

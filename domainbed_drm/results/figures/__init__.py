@@ -1,0 +1,52 @@
+"""The figures of `--figures`, from records alone."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from domainbed_drm.errors import log
+from domainbed_drm.plotting import Drawing, add_legend, set_title
+from domainbed_drm.results.experiments import Experiment, by_dataset
+from domainbed_drm.results.figures import accuracy, heads
+from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, all_rows
+from domainbed_drm.results.selection import HEADINGS
+
+# Each takes a dataset's rows under one rule, and gives None where their records have nothing to show.
+_BY_RULE = [
+    ("fig3a_head_entropy", "Entropy of each head on each domain", heads.head_entropy),
+    ("fig3b_entropy", "Entropy of the predictions on source and held-out domains", heads.source_and_test_entropy),
+    ("fig3c_entropy_matrix", "Mean entropy on each domain under each head", heads.entropy_matrix),
+    ("head_choice", "Which head each held-out domain chooses", heads.head_choice),
+    ("gamma", "Test accuracy against γ", accuracy.against_gamma),
+    ("draws", "Selected test accuracy against the number of draws", accuracy.against_draws),
+]
+
+
+def draw_figures(experiments: Sequence[Experiment], rules: Sequence[str]) -> Iterator[Drawing]:
+    stems: set[str] = set()
+    for group in by_dataset(experiments):
+        dataset = group[0].dataset
+        stem = re.sub(r"[^\w+-]+", "_", dataset).strip("_-")[:50] or "dataset"
+        while stem.casefold() in stems:
+            stem += "_"
+        stems.add(stem.casefold())
+
+        found = [
+            (f"{stem}_curves", ["Loss and accuracy over steps: first draw, mean of trials"], accuracy.curves(group))
+        ]
+        for rule in rules:
+            rows = [row for row in all_rows(group, rule) if any(row.by_domain)]
+            selection = f"Selection: {HEADINGS[rule]}" + ", which uses held-out labels" * (rule == "oracle")
+            found += [(f"{stem}_{name}_{rule}", [title, selection], draw(rows, rule)) for name, title, draw in _BY_RULE]
+        for name, (title, *more), figure in found:
+            if figure is None:
+                continue
+            labels = [
+                text for panel in figure.axes for text in (panel.get_title(), *panel.get_legend_handles_labels()[1])
+            ]
+            more += [f"{TRANSDUCTIVE_MARK} transductive"] * any(text.endswith(TRANSDUCTIVE_MARK) for text in labels)
+            lines = [f"{dataset}: {title}", *["; ".join(more)] * bool(more)]
+            set_title(figure, *lines)
+            add_legend(figure)
+            yield Drawing(name, ". ".join(lines) + ".", figure)
+        if not any(figure for *_, figure in found):
+            log.warning("there are no figures of %s: they need finished runs that hold out one domain", dataset)

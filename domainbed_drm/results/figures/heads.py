@@ -1,0 +1,130 @@
+"""Figures of the diagnostics: the paper's Figure 3, and the choice of heads. All show the selected models."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from domainbed_drm.plotting import grouped_bars, heatmap, panels, plain
+from domainbed_drm.results.loading import IN, OUT
+from domainbed_drm.results.rows import Row, name_of
+from domainbed_drm.results.selection import Selected
+
+ENTROPY = "Mean entropy (nats)"
+
+
+def head_entropy(rows: Sequence[Row], rule: str) -> Figure | None:
+    """Figure 3 (a). The last domain is held out, as −90% is in the paper."""
+    if not (rows := _with_heads(rows)):
+        return None
+    figure, axes = panels(1, len(rows), sharey=True)
+    heads = _head_names(rows)
+    target = max(domain for row in rows for domain, by_trial in enumerate(row.by_domain) if by_trial)
+    shown = [head for head in range(len(heads)) if head != target]
+    for panel, row in zip(axes.flat, rows, strict=True):
+        domains = [name + " (held out)" * (index == target) for index, name in enumerate(row.experiment.domains)]
+        values = by_domain_and_head(row, row.by_domain[target].values(), "entropy", len(heads))
+        grouped_bars(panel, domains, [f"Head of {heads[head]}" for head in shown], values.T[shown])
+        panel.set(title=plain(name_of(row.experiment)), xlabel="Domain of the samples")
+    axes[0, 0].set_ylabel(ENTROPY)
+    return figure
+
+
+def source_and_test_entropy(rows: Sequence[Row], rule: str) -> Figure | None:
+    """Figure 3 (b), over all choices of the held-out domain."""
+    rows = [r for r in rows if not r.variant and all(r.by_domain) and not np.isnan(prediction_entropy(r)).any()]
+    if not rows:
+        return None
+    figure, axes = panels(1, 1, size=(1.25 * len(rows), 3.2))
+    values = np.array([prediction_entropy(row) for row in rows]).T
+    grouped_bars(axes[0, 0], [row.title for row in rows], ["Source domains", "Held-out domain"], values)
+    for bars in axes[0, 0].containers:
+        axes[0, 0].bar_label(bars, fmt="%.2f", fontsize=9)
+    axes[0, 0].set(xlabel="Algorithm", ylabel=ENTROPY)
+    return figure
+
+
+def entropy_matrix(rows: Sequence[Row], rule: str) -> Figure | None:
+    """Figure 3 (c), over all the selected models that have each head."""
+    if not (rows := _with_heads(rows)):
+        return None
+    heads = _head_names(rows)
+    matrices = [by_domain_and_head(row, _selected(row), "entropy", len(heads)) for row in rows]
+    return _heatmaps(rows, [name_of(row.experiment) for row in rows], matrices, "Domain of the samples", ENTROPY)
+
+
+def head_choice(rows: Sequence[Row], rule: str) -> Figure | None:
+    """Under the selector and scope of the algorithm's own `predict`."""
+    if not (rows := _with_heads(rows)):
+        return None
+    n_heads = len(_head_names(rows))
+    matrices = [
+        np.array([by_domain_and_head(row, of.values(), "chosen", n_heads)[t] for t, of in enumerate(row.by_domain)])
+        for row in rows
+    ]
+    titles = [row.title for row in rows]
+    return _heatmaps(rows, titles, matrices, "Held-out domain", "Share of its samples", vmin=0, vmax=1)
+
+
+def prediction_entropy(row: Row) -> tuple[float, float]:
+    """On the sources, and on the held-out domain."""
+    pairs = [
+        (fmean(_diagnostic(s, "entropy", domain) for domain in s.run.sources), _diagnostic(s, "entropy", target))
+        for target, by_trial in enumerate(row.by_domain)
+        for s in by_trial.values()
+    ]
+    return fmean(source for source, _ in pairs), fmean(test for _, test in pairs)
+
+
+def by_domain_and_head(row: Row, models: Iterable[Selected], what: str, n_heads: int) -> np.ndarray:
+    """Means, with a head in the column of its own domain, and any further head after those. NaN where there is none."""
+    n_domains = len(row.experiment.domains)
+    found = defaultdict(list)
+    for model in models:
+        for head, column in enumerate([*model.run.sources, *range(n_domains, n_heads)]):
+            for domain in range(n_domains):
+                found[domain, column].append(_diagnostic(model, f"head{head}_{what}", domain))
+    means = np.full((n_domains, n_heads), np.nan)
+    for place, values in found.items():
+        means[place] = fmean(values)
+    return means
+
+
+def _diagnostic(model: Selected, name: str, domain: int) -> float:
+    """On data that the model never trained on, and that every `--eval` scores at a selected step."""
+    values = model.run.details.diagnostics.get(name)
+    return np.nan if values is None else values[model.step, domain, IN if domain in model.run.test_envs else OUT]
+
+
+def _selected(row: Row) -> list[Selected]:
+    return [selected for by_trial in row.by_domain for selected in by_trial.values()]
+
+
+def _with_heads(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if not row.variant and "head0_entropy" in _selected(row)[0].run.details.diagnostics]
+
+
+def _head_names(rows: Sequence[Row]) -> list[str]:
+    runs = [_selected(row)[0].run for row in rows]
+    has_pooled = any(f"head{len(run.sources)}_entropy" in run.details.diagnostics for run in runs)
+    return [*runs[0].domains, *["all sources"] * has_pooled]
+
+
+def _heatmaps(
+    rows: Sequence[Row], titles: Sequence[str], matrices: Sequence[np.ndarray], side: str, scale: str, **limits: float
+) -> Figure | None:
+    values = np.array(matrices)
+    if np.isnan(values).all():
+        return None
+    heads, domains = _head_names(rows), rows[0].experiment.domains
+    figure, axes = panels(1, len(rows), size=(max(3.4, 0.75 * len(heads)), max(2.8, 0.5 * len(domains))))
+    limits = limits or {"vmin": np.nanmin(values), "vmax": np.nanmax(values)}
+    for panel, title, matrix in zip(axes.flat, titles, matrices, strict=True):
+        width = len(domains) if np.isnan(matrix[:, len(domains) :]).all() else len(heads)
+        image = heatmap(panel, domains, heads[:width], matrix[:, :width], **limits)
+        panel.set(title=plain(title), xlabel="Head, by the domain it trained on")
+    axes[0, 0].set_ylabel(side)
+    figure.colorbar(image, ax=axes, label=scale)
+    return figure

@@ -1,0 +1,109 @@
+"""What a table's builder is asked for, and what it gives: tables to read, and the same numbers in long form."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from domainbed_drm.results.cells import Cell
+from domainbed_drm.results.experiments import Experiment
+from domainbed_drm.results.quoted import GivenRow
+from domainbed_drm.results.rows import (
+    ORACLE_NOTE,
+    TRANSDUCTIVE_MARK,
+    TRANSDUCTIVE_NOTE,
+    Row,
+    missing_notes,
+    setting_notes,
+)
+from domainbed_drm.results.selection import HEADINGS, RULES
+
+AVERAGE = "Avg"
+DIVERGED_MARK = "!"
+DIVERGED_NOTE = "A run whose loss diverged was selected."
+ROW_COLUMNS = ("selection", "dataset", "algorithm", "variant", "setting")
+CELL_COLUMNS = ("mean", "stderr", "n_trials")
+
+Entry = str | Cell | None  # None: it can't be computed
+
+
+@dataclass(frozen=True)
+class Request:
+    rules: Sequence[str] = tuple(RULES)
+    quoted: bool = False
+    baseline: str = "ERM"
+    baseline_variant: str = ""
+
+
+@dataclass
+class Table:
+    title: str
+    headers: list[str]
+    rows: list[list[Entry]]
+    notes: list[str]
+    commands: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    columns: Sequence[str] = (*ROW_COLUMNS, "test_env", *CELL_COLUMNS)
+    tables: list[Table] = field(default_factory=list)
+    lines: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what the long form has no place for
+    warnings: list[str] = field(default_factory=list)
+
+    def add_line(self, rule: str, row: Row, **values: object) -> None:
+        e = row.experiment
+        self.lines.append(
+            dict(zip(ROW_COLUMNS, (rule, e.dataset, e.algorithm, row.variant, e.label), strict=True)) | values
+        )
+        if row.is_transductive:
+            self.notes.append(f"{'Variants with -batch' if row.variant else e.name}: {TRANSDUCTIVE_NOTE}")
+
+    def add_cells(self, rule: str, row: Row, cells: Sequence[Cell | None], **more: str) -> None:
+        for domain, cell in zip([*row.experiment.domains, AVERAGE], cells, strict=True):
+            if cell:
+                self.add_line(rule, row, test_env=domain, **more, **_numbers(cell))
+                if cell.diverged and not row.variant and domain != AVERAGE:
+                    self.notes.append(f"{row.experiment.name}, {domain}, {rule}: {DIVERGED_NOTE}")
+
+    def add_given(self, rule: str, like: Experiment, row: GivenRow, cells: Sequence[Cell], **more: str) -> None:
+        key = dict(zip(ROW_COLUMNS, (rule, like.dataset, row.algorithm, "", row.origin), strict=True))
+        for domain, cell in zip([*like.domains, AVERAGE], cells, strict=True):
+            self.lines.append(key | {"test_env": domain} | more | _numbers(cell))
+        self.notes.append(row.note)
+
+    def add_table(
+        self,
+        title: str,
+        rule: str,
+        headers: list[str],
+        rows: list[list[Entry]],
+        notes: list[str],
+        given: Sequence[list[Entry]] = (),
+    ) -> Table:
+        """`given` rows aren't runs. They follow the others, and make no table by themselves."""
+        cells = [entry for row in rows for entry in row if isinstance(entry, Cell)]
+        is_marked = any(str(row[0]).endswith(f" {TRANSDUCTIVE_MARK}") for row in rows)
+        marks = [f"{TRANSDUCTIVE_MARK} {TRANSDUCTIVE_NOTE}"] * (is_marked and bool(cells))
+        marks += [f"{DIVERGED_MARK} {DIVERGED_NOTE}"] * any(cell.diverged for cell in cells)
+        notes = list(dict.fromkeys(marks + [ORACLE_NOTE] * (rule == "oracle") + notes))
+        title = f"{title}, model selection method: {HEADINGS[rule]}"
+        self.tables.append(Table(title, headers, [*rows, *given] if cells else [], notes))
+        return self.tables[-1]
+
+    def explain(self, experiments: Sequence[Experiment], rule: str, missing: list[str] | None = None) -> list[str]:
+        """The notes under a table of these experiments."""
+        missing = missing_notes(experiments, rule) if missing is None else missing
+        settings = setting_notes(experiments)
+        self.notes += [ORACLE_NOTE] * (rule == "oracle") + [f"{experiments[0].dataset}: {note}" for note in settings]
+        self.warnings += missing
+        return settings + missing
+
+
+def for_reading(cells: Sequence[Cell | None]) -> list[Entry]:
+    """As in DomainBed's tables, Avg shows no error."""
+    return [*cells[:-1], cells[-1] and replace(cells[-1], stderr=None)]
+
+
+def _numbers(cell: Cell) -> dict[str, Any]:
+    return {name: getattr(cell, name) for name in CELL_COLUMNS}

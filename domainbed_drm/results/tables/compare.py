@@ -1,0 +1,118 @@
+"""Each method's difference from a baseline, paired by trial and held-out domain."""
+
+from collections.abc import Sequence
+from functools import partial
+from statistics import fmean
+
+from domainbed_drm.errors import InputError, counted, unknown
+from domainbed_drm.results.bootstrap import ENOUGH_TRIALS, FEWEST_TRIALS, bootstrap_interval
+from domainbed_drm.results.cells import Difference, Measure, test_accuracy
+from domainbed_drm.results.experiments import Experiment, baseline_of, by_dataset
+from domainbed_drm.results.loading import OUT
+from domainbed_drm.results.report import AVERAGE, ROW_COLUMNS, Entry, Report, Request
+from domainbed_drm.results.rows import PRINTED_NAMES, Row, rows_of
+from domainbed_drm.results.selection import Selected
+from domainbed_drm.variants import is_transductive
+
+_NUMBERS = ("mean", "low", "high", "n_trials", "source_mean", "source_low", "source_high")
+_NOTE = (
+    "Points of accuracy, paired by trial and held-out domain, with a 95% bootstrap interval over whole trials. "
+    "Source val: the same for the validation data of the sources."
+)
+
+
+def compare(experiments: Sequence[Experiment], request: Request) -> Report:
+    _check_baseline(experiments, request)
+    report = Report(columns=(*ROW_COLUMNS, "baseline", "baseline_variant", "test_env", *_NUMBERS))
+    for rule in request.rules:
+        for group in by_dataset(experiments):
+            _add_dataset(report, rule, group, request)
+    return report
+
+
+def _check_baseline(experiments: Sequence[Experiment], request: Request) -> None:
+    baselines = [experiment for experiment in experiments if experiment.algorithm == request.baseline]
+    if not baselines:
+        present = ", ".join(dict.fromkeys(experiment.algorithm for experiment in experiments))
+        raise InputError(f"--table compare found no runs of {request.baseline}; --baseline can name one of {present}")
+    variants = {row.variant for e in baselines for rule in request.rules for row in rows_of(e, rule)}
+    if request.baseline_variant not in variants:
+        if variants == {""}:
+            raise InputError(f"--baseline_variant: {request.baseline} has no variants under these selection rules")
+        raise unknown("--baseline_variant", request.baseline_variant, sorted(variants - {""}))
+
+
+def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], request: Request) -> None:
+    dataset, headers = group[0].dataset, [*group[0].domains, AVERAGE]
+    shown: list[list[Entry]] = []
+    trials: set[int] = set()
+    warnings = []
+    for experiment in group:
+        baseline = baseline_of(experiment, group, request.baseline)
+        if not baseline:
+            warnings.append(f"{experiment.name} is left out: no runs of {request.baseline} have its setting.")
+            continue
+        theirs = {row.variant: row for row in rows_of(baseline, rule)}
+        for row in rows_of(experiment, rule):
+            # Like with like, where the baseline has variants too.
+            other = theirs.get(request.baseline_variant or (row.variant if row.variant in theirs else ""))
+            if other is None or (experiment is baseline and row.predicts_as == other.predicts_as):
+                continue
+            test = _differences(row, other, test_accuracy)
+            source = _differences(row, other, partial(Selected.on_sources, part=OUT))
+            against = {"baseline": baseline.algorithm, "baseline_variant": other.variant}
+            for domain, cell, on_sources in zip(headers, test, source, strict=True):
+                if cell and on_sources:
+                    numbers = (*_bounds(cell), cell.n_trials, *_bounds(on_sources))
+                    report.add_line(rule, row, **against, test_env=domain, **dict(zip(_NUMBERS, numbers, strict=True)))
+                    trials.add(cell.n_trials or 0)
+            if row.is_headline or (experiment is baseline and row.variant != experiment.predict_variant):
+                shown.append([row.title, *test, source[-1]])
+
+    warnings += _too_few_trials(dataset, trials)
+    report.warnings += warnings
+    name = PRINTED_NAMES.get(request.baseline, request.baseline)
+    notes = [_NOTE] if shown else [f"There is nothing but {name} to compare."]
+    if request.baseline_variant:
+        name += f" ({request.baseline_variant}{', transductive' * is_transductive(request.baseline_variant)})"
+    elif any(e.algorithm == request.baseline and e.variants != [""] for e in group):
+        notes.append(f"Each variant is compared with the same variant of {name}.")
+    notes += warnings + report.explain(group, rule)
+    report.add_table(f"Dataset: {dataset}, gain over {name}", rule, ["Algorithm", *headers, "Source val"], shown, notes)
+
+
+def _differences(row: Row, baseline: Row, measure: Measure) -> list[Difference | None]:
+    """For each domain, then for the average within the trials that have every domain."""
+    by_domain = [
+        {trial: 100 * (measure(ours[trial]) - measure(theirs[trial])) for trial in ours if trial in theirs}
+        for ours, theirs in zip(row.by_domain, baseline.by_domain, strict=True)
+    ]
+    whole = [trial for trial in by_domain[0] if all(trial in of for of in by_domain)]
+    samples = [*(list(of.values()) for of in by_domain), [fmean(of[trial] for of in by_domain) for trial in whole]]
+    diverged = [
+        any(selected.run.diverged for by_trial in pair for selected in by_trial.values())
+        for pair in zip(row.by_domain, baseline.by_domain, strict=True)
+    ]
+    return [
+        Difference(fmean(values), None, len(values), marked, bootstrap_interval(values)) if values else None
+        for values, marked in zip(samples, [*diverged, any(diverged)], strict=True)
+    ]
+
+
+def _bounds(difference: Difference) -> tuple[float | None, ...]:
+    return difference.mean, *(difference.interval or (None, None))
+
+
+def _too_few_trials(dataset: str, counts: set[int]) -> list[str]:
+    warnings = []
+    if too_few := [count for count in counts if count < FEWEST_TRIALS]:
+        warnings.append(
+            f"{dataset}: too few trials for an interval ({counted(max(too_few), 'paired trial')}); "
+            f"it needs {FEWEST_TRIALS}."
+        )
+    if few := [count for count in counts if FEWEST_TRIALS <= count < ENOUGH_TRIALS]:
+        warnings.append(
+            f"{dataset}: with only {min(few)} trials the intervals are too narrow, since none can reach past its most "
+            f"extreme trial. With 3 they hold the true value about 75% of the time; run {ENOUGH_TRIALS} for near 95%."
+        )
+    return warnings

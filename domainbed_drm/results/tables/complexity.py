@@ -1,0 +1,70 @@
+"""What each algorithm costs: parameters, step time and inference time."""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+
+import numpy as np
+
+from domainbed_drm.results.details import Details
+from domainbed_drm.results.experiments import Experiment, Slot, baseline_of, by_dataset
+from domainbed_drm.results.report import Entry, Report, Request, Table
+from domainbed_drm.results.rows import name_of, setting_notes
+
+_NOTES = [
+    "Medians over the runs of the first draw that hold out one domain. A ratio is the median over all pairs of runs "
+    "with equal draw, trial and held-out domain, and so with equal batch size.",
+    "Times are wall-clock times, as the runs recorded them. Compare them only if one kind of machine ran them all.",
+    "Inference is predict on 64 samples, for each sample. Parameters include those of trained selectors.",
+]
+
+
+def _step_time(details: Details) -> float | None:
+    times = details.step_times[1:] if len(details.step_times) > 1 else details.step_times  # the first step warms up
+    return None if np.isnan(times).all() else float(np.nanmedian(times))
+
+
+# The column in CSV and JSON, where times are in seconds; the heading; how a value is read and shown.
+_COSTS: list[tuple[str, str, Callable[[Details], float | None], Callable[[float], str]]] = [
+    ("n_parameters", "Parameters", lambda details: details.last.get("n_parameters"), lambda count: f"{count:,.0f}"),
+    ("step_time", "Step (ms)", _step_time, lambda seconds: _rounded(1e3 * seconds)),
+    ("inference_time", "Inference (ms)", lambda d: d.last.get("inference_time"), lambda s: _rounded(1e3 * s)),
+]
+
+
+def complexity(experiments: Sequence[Experiment], request: Request) -> Report:
+    costs = [name + suffix for name, *_ in _COSTS for suffix in ("", "_ratio")]
+    report = Report(columns=("dataset", "algorithm", "setting", *costs))
+    headers = ["Algorithm", *(text for _, heading, *_ in _COSTS for text in (heading, f"× {request.baseline}"))]
+    for group in by_dataset(experiments):
+        shown: list[list[Entry]] = []
+        for experiment in group:
+            baseline = baseline_of(experiment, group, request.baseline)
+            line: dict[str, object] = {"dataset": experiment.dataset, "algorithm": experiment.algorithm}
+            shown.append([name_of(experiment)])
+            for name, _, read, show in _COSTS:
+                value, ratio = _cost(_by_run(experiment, read), _by_run(baseline, read) if baseline else {})
+                line |= {name: value, f"{name}_ratio": ratio}
+                shown[-1] += [None if value is None else show(value), None if ratio is None else f"{ratio:.2f}"]
+            report.lines.append(line | {"setting": experiment.label})
+        lacking = f"X: not recorded (DomainBed records only step times), or no run of {request.baseline} matches."
+        notes = _NOTES + [lacking] * any(None in row for row in shown)
+        report.notes += notes
+        report.tables.append(Table(f"Dataset: {group[0].dataset}, cost", headers, shown, notes + setting_notes(group)))
+    return report
+
+
+def _by_run(experiment: Experiment, read: Callable[[Details], float | None]) -> dict[Slot, float]:
+    values = {slot: read(run.details) for slot, run in experiment.runs.items() if len(run.test_envs) == 1}
+    return {slot: value for slot, value in values.items() if isinstance(value, int | float)}
+
+
+def _cost(ours: dict[Slot, float], baseline: dict[Slot, float]) -> tuple[float | None, float | None]:
+    if not ours:
+        return None, None
+    first = min(draw for _, _, draw in ours)
+    ratios = [value / baseline[slot] for slot, value in ours.items() if baseline.get(slot)]
+    return median(value for (_, _, draw), value in ours.items() if draw == first), median(ratios) if ratios else None
+
+
+def _rounded(value: float) -> str:
+    return np.format_float_positional(value, precision=3, fractional=False, trim="-")

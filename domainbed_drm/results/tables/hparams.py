@@ -1,0 +1,96 @@
+"""Each cell's winning draw and step, with a command that runs it again."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from domainbed_drm.records import strict
+from domainbed_drm.results.cells import Cell
+from domainbed_drm.results.experiments import Experiment, by_dataset
+from domainbed_drm.results.loading import RunScores
+from domainbed_drm.results.report import ROW_COLUMNS, Entry, Report, Request
+from domainbed_drm.results.rows import Row, all_rows
+from domainbed_drm.settings import differing_keys, run_id
+from domainbed_drm.spec import RunSpec
+
+_COLUMNS = ("test_env", "trial", "draw", "step", "chosen_variant", "validation", "test", "hparams", "command")
+_HEADERS = ["Algorithm", "Held out", "Trial", "Draw", "Step", "Validation", "Test", "Drawn values", "Run"]
+_NOTE = "Each command trains a whole run again, in a folder named as under Run. Its record at Step holds the figure."
+_NOT_REPEATED = ("output_dir", "cache_dir", "device", "loader_workers")  # they were right for where it ran
+_DOMAINBED_FLAGS = (
+    "dataset",
+    "algorithm",
+    "test_envs",
+    "hparams",
+    "hparams_seed",
+    "trial_seed",
+    "seed",
+    "steps",
+    "checkpoint_freq",
+    "holdout_fraction",
+    "uda_holdout_fraction",
+    "task",
+    "data_dir",
+)
+
+
+def hparams(experiments: Sequence[Experiment], request: Request) -> Report:
+    report = Report(columns=(*ROW_COLUMNS, *_COLUMNS))
+    for rule in request.rules:
+        for group in by_dataset(experiments):
+            notes = [_NOTE, *report.explain(group, rule)]
+            for experiment in group:
+                runs = [run.details.last.get("hparams") or {} for run in experiment.runs.values()]
+                drawn = differing_keys(runs) if runs else []
+                shown: list[list[Entry]] = []
+                commands: list[str] = []
+                for row in all_rows([experiment], rule):
+                    entries, own_commands = _add_row(report, rule, row, drawn)
+                    shown += entries * row.is_headline
+                    commands += own_commands * row.is_headline
+                if shown:
+                    table = report.add_table(experiment.name, rule, _HEADERS, shown, notes)
+                    table.commands = list(dict.fromkeys(commands))
+    return report
+
+
+def _add_row(report: Report, rule: str, row: Row, drawn: Sequence[str]) -> tuple[list[list[Entry]], list[str]]:
+    entries: list[list[Entry]] = []
+    commands = []
+    for domain, by_trial in zip(row.experiment.domains, row.by_domain, strict=True):
+        for trial, chosen in by_trial.items():
+            run, validation, test = chosen.run, 100 * chosen.validation, 100 * chosen.test
+            step, values = int(run.steps[chosen.step]), strict(run.details.last.get("hparams") or {})
+            name = run_id(run.details.last["args"])[:8]
+            commands.append(rerun_command(run, f"rerun/{name}"))
+            line = (domain, trial, run.draw, step, run.variants[chosen.variant], validation, test, values, commands[-1])
+            report.add_line(rule, row, **dict(zip(_COLUMNS, line, strict=True)))
+            listing = ", ".join(f"{key}={_short(values[key])}" for key in drawn if key in values) or "-"
+            cells = [Cell(validation, None, 1), Cell(test, None, 1, run.diverged)]
+            entries.append([row.title, domain, str(trial), str(run.draw), str(step), *cells, listing, name])
+    return entries, commands
+
+
+def rerun_command(run: RunScores, output_dir: str) -> str:
+    args = run.details.last["args"]
+    if "format_version" not in run.details.last:
+        return _domainbed_command(args, output_dir)
+    options = {name: value for name, value in args.items() if name not in _NOT_REPEATED}
+    options |= {"dataset": args.get("dataset_source", run.dataset), "hparams": json.loads(args.get("hparams") or "{}")}
+    _, *words = RunSpec.from_options(options | {"output_dir": output_dir}).command()
+    return shlex.join(["python", *words])
+
+
+def _domainbed_command(args: dict[str, Any], output_dir: str) -> str:
+    """Only DomainBed's own script repeats one of its runs."""
+    words = ["python", "-m", "domainbed_drm.compat", "train"]
+    for name in _DOMAINBED_FLAGS:
+        if (value := args.get(name)) is not None:
+            text = json.dumps(value) if isinstance(value, dict) else str(value)
+            words += [f"--{name}", *map(str, value)] if isinstance(value, list) else [f"--{name}={text}"]
+    return shlex.join([*words, f"--output_dir={output_dir}"])
+
+
+def _short(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,1 @@
+"""The paper's counterexample and bound, as experiments."""
