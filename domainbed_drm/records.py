@@ -77,15 +77,25 @@ def read_records(path: Path, damaged: list[int] | None = None) -> Iterator[Recor
     Their numbers are added to `damaged`.
     """
     damaged = [] if damaged is None else damaged
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
-            if is_record(record, path):
-                yield record
-            elif line.strip():
-                damaged.append(number)
+    lines = path.read_bytes().split(b"\n")
+    for number, record in enumerate(_parsed(lines), 1):
+        if is_record(record, path):
+            yield record
+        elif lines[number - 1].strip():
+            damaged.append(number)
     if damaged:
         log.warning("%s: skipped line %s, which is not a whole record", path, abridged(damaged))
+
+
+def _parsed(lines: list[bytes]) -> list[Any]:
+    """Each line's value, or None. In one call where all are whole, since the parser then builds each key once."""
+    filled = lines if lines[-1] else lines[:-1]
+    values = _value(b"[" + b",".join(filled) + b"]")
+    return values if values is not None and len(values) == len(filled) else [_value(line) for line in filled]
+
+
+def _value(text: bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None

@@ -30,13 +30,13 @@ ORACLE = ["collect_results", "--selection", "oracle", "--input_dir"]
 
 @pytest.fixture
 def sweep():
-    """Two draws with awkward names. The entropy of domain d's head on domain i is d + i / 10."""
+    """Two draws with awkward names. The entropy of domain d's head on domain i is d + i / 10, and 5 more if i is held out."""
     for draw in range(2):
         for target in range(3):
             splits = [(f"env{i}_{part}", i) for i in range(3) for part in ("in", "out")]
             diagnostics = {"entropy": {split: 0.5 + 0.25 * (i == target) for split, i in splits}}
             for head, source in enumerate(d for d in range(3) if d != target):
-                diagnostics[f"head{head}_entropy"] = {split: source + i / 10 for split, i in splits}
+                diagnostics[f"head{head}_entropy"] = {split: source + i / 10 + 5 * (i == target) for split, i in splits}
                 diagnostics[f"head{head}_chosen"] = {split: 0.2 + 0.6 * head for split, _ in splits}
             scores = {name: (0.8, 0.1 * (1 + n) + 0.3 * draw, 0.5 + 0.1 * draw) for n, name in enumerate(VARIANTS)}
             names = {"dataset": DATASET, "domains": DOMAINS, "hparams_seed": draw, "data_dir": "it's ```"}
@@ -98,7 +98,7 @@ def test_figures_show_the_records_numbers_on_labelled_axes(sweep):
     assert [d.name for d in drawings] == ["cmd_b_é中_x_curves", *(f"cmd_b_é中_x_{kind}_oracle" for kind in KINDS)]
     curves, by_head, mean_entropy, matrix, choice, gamma, draws = (d.figure.axes for d in drawings)
 
-    assert [bar.get_height() for bar in by_head[0].patches] == pytest.approx([0, 0.1, 0.2, 1, 1.1, 1.2])
+    assert [bar.get_height() for bar in by_head[0].patches] == pytest.approx([0, 0.1, 5.2, 1, 1.1, 6.2])
     assert [bar.get_height() for bar in mean_entropy[0].patches] == [0.5, 0.75]
     assert np.allclose(matrix[0].images[0].get_array(), [[0, 1, 2], [0.1, 1.1, 2.1], [0.2, 1.2, 2.2]])
     assert np.allclose(choice[0].images[0].get_array().filled(0), [[0, 0.2, 0.8], [0.2, 0, 0.8], [0.2, 0.8, 0]])

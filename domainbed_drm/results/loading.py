@@ -124,7 +124,7 @@ def _scores(stored: StoredRun, records: list[Record], is_shared: bool, details: 
         hparam_names=_one_copy(frozenset(last.get("hparams") or ())),
         finished=stored.done and (reached_end or not is_shared),
         has_last_step=reached_end or not (stored.damaged and stored.done),
-        diverged=last["diverged"] if "diverged" in last else any(map(_has_lost_its_loss, records)),
+        diverged=last["diverged"] if "diverged" in last else _lost_its_loss(records),
         single_source=bool(args.get("single_source")),
         details=Details.of(records, len(domains)) if details else NO_DETAILS,
     )
@@ -154,6 +154,6 @@ def _later_domainbed_defaults(record: Record) -> Setting:
     return {hparam_key(name): value for name, value in later.items() if hparams.get(name) is value}
 
 
-def _has_lost_its_loss(record: Record) -> bool:
-    losses = (record.get(name, 0.0) for name in ("loss", "gen_loss", "disc_loss", "penalty"))
-    return any(loss is None or not math.isfinite(loss) for loss in losses)
+def _lost_its_loss(records: list[Record]) -> bool:
+    losses = [r[name] for name in ("loss", "gen_loss", "disc_loss", "penalty") for r in records if name in r]
+    return None in losses or not all(map(math.isfinite, losses))

@@ -101,7 +101,8 @@ class Loader:
 
     def _on_host(self, request: Request) -> Batch:
         if request.domain in self._stored:
-            x, y = (tensor[request.indices] for tensor in self._stored[request.domain])
+            rows = torch.from_numpy(request.indices)  # on a CPU, index_select copies rows far faster than [rows]
+            x, y = (tensor.index_select(0, rows) for tensor in self._stored[request.domain])
         elif self._pool:
             x, y = map(torch.from_numpy, self._pool(request))
         else:

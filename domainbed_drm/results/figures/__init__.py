@@ -14,7 +14,7 @@ from domainbed_drm.results.selection import HEADINGS
 _BY_RULE = [
     ("fig3a_head_entropy", "Entropy of each head on each domain", heads.head_entropy),
     ("fig3b_entropy", "Entropy of the predictions on source and held-out domains", heads.source_and_test_entropy),
-    ("fig3c_entropy_matrix", "Mean entropy on each domain under each head", heads.entropy_matrix),
+    ("fig3c_entropy_matrix", "Mean entropy on each source domain under each head", heads.entropy_matrix),
     ("head_choice", "Which head each held-out domain chooses", heads.head_choice),
     ("gamma", "Test accuracy against γ", accuracy.against_gamma),
     ("draws", "Selected test accuracy against the number of draws", accuracy.against_draws),

@@ -47,11 +47,14 @@ def source_and_test_entropy(rows: Sequence[Row], rule: str) -> Figure | None:
 
 
 def entropy_matrix(rows: Sequence[Row], rule: str) -> Figure | None:
-    """Figure 3 (c), over all the selected models that have each head."""
+    """Figure 3 (c), over the selected models that trained on both the row's domain and the column's.
+
+    With held-out domains in it, whose entropy is higher, a domain's own head would look surer than it is.
+    """
     if not (rows := _with_heads(rows)):
         return None
     heads = _head_names(rows)
-    matrices = [by_domain_and_head(row, _selected(row), "entropy", len(heads)) for row in rows]
+    matrices = [by_domain_and_head(row, _selected(row), "entropy", len(heads), sources_only=True) for row in rows]
     return _heatmaps(rows, [name_of(row.experiment) for row in rows], matrices, "Domain of the samples", ENTROPY)
 
 
@@ -78,13 +81,15 @@ def prediction_entropy(row: Row) -> tuple[float, float]:
     return fmean(source for source, _ in pairs), fmean(test for _, test in pairs)
 
 
-def by_domain_and_head(row: Row, models: Iterable[Selected], what: str, n_heads: int) -> np.ndarray:
+def by_domain_and_head(
+    row: Row, models: Iterable[Selected], what: str, n_heads: int, sources_only: bool = False
+) -> np.ndarray:
     """Means, with a head in the column of its own domain, and any further head after those. NaN where there is none."""
     n_domains = len(row.experiment.domains)
     found = defaultdict(list)
     for model in models:
         for head, column in enumerate([*model.run.sources, *range(n_domains, n_heads)]):
-            for domain in range(n_domains):
+            for domain in model.run.sources if sources_only else range(n_domains):
                 found[domain, column].append(_diagnostic(model, f"head{head}_{what}", domain))
     means = np.full((n_domains, n_heads), np.nan)
     for place, values in found.items():
