@@ -9,6 +9,11 @@ from typing import Any, NamedTuple
 
 from domainbed_drm.errors import InputError, abridged, log
 
+try:
+    from orjson import loads as _quick_loads
+except ImportError:  # a checkout may run uninstalled, on a node with no network
+    from json import loads as _quick_loads  # type: ignore[assignment]
+
 FORMAT_VERSION = 1
 RESULTS = "results.jsonl"
 DONE = "done"
@@ -77,25 +82,21 @@ def read_records(path: Path, damaged: list[int] | None = None) -> Iterator[Recor
     Their numbers are added to `damaged`.
     """
     damaged = [] if damaged is None else damaged
-    lines = path.read_bytes().split(b"\n")
-    for number, record in enumerate(_parsed(lines), 1):
-        if is_record(record, path):
-            yield record
-        elif lines[number - 1].strip():
-            damaged.append(number)
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if is_record(record := _parse(line), path):
+                yield record
+            elif line.strip():
+                damaged.append(number)
     if damaged:
         log.warning("%s: skipped line %s, which is not a whole record", path, abridged(damaged))
 
 
-def _parsed(lines: list[bytes]) -> list[Any]:
-    """Each line's value, or None. In one call where all are whole, since the parser then builds each key once."""
-    filled = lines if lines[-1] else lines[:-1]
-    values = _value(b"[" + b",".join(filled) + b"]")
-    return values if values is not None and len(values) == len(filled) else [_value(line) for line in filled]
-
-
-def _value(text: bytes) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
+def _parse(line: bytes) -> Any:
+    """None for what isn't JSON. Only Python's own parser takes a byte-order mark, or DomainBed's NaN."""
+    for loads in (_quick_loads, json.loads):
+        try:
+            return loads(line)
+        except (ValueError, RecursionError):
+            continue
+    return None

@@ -30,7 +30,7 @@ ORACLE = ["collect_results", "--selection", "oracle", "--input_dir"]
 
 @pytest.fixture
 def sweep():
-    """Two draws with awkward names. The entropy of domain d's head on domain i is d + i / 10, and 5 more if i is held out."""
+    """Two draws with awkward names. Domain d's head has entropy d + i / 10 on domain i, plus 5 if i is held out."""
     for draw in range(2):
         for target in range(3):
             splits = [(f"env{i}_{part}", i) for i in range(3) for part in ("in", "out")]

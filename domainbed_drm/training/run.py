@@ -15,7 +15,7 @@ from domainbed_drm.errors import InputError, describe, log
 from domainbed_drm.files import remove_partials
 from domainbed_drm.networks.backbone import Backbone
 from domainbed_drm.plugins import plugin_digests
-from domainbed_drm.processes import StopRequest, usable_cores
+from domainbed_drm.processes import StopRequest, keep_freed_memory, usable_cores
 from domainbed_drm.randomness import get_streams, seed_everything, set_streams
 from domainbed_drm.records import FORMAT_VERSION, Record, append_record
 from domainbed_drm.registry import ALGORITHMS
@@ -56,6 +56,7 @@ class Run:
 
     def __enter__(self) -> Self:
         spec = self.spec
+        keep_freed_memory()
         with ExitStack() as stack:
             stack.enter_context(keep_warm())
             stack.enter_context(torch_settings(self.device))
