@@ -28,13 +28,10 @@ class Work:
     data: str
     checkpoint_freq: int
     jobs: int
-    fastest: tuple[str, ...]  # our flags that change numerics, and so are off by default
+    fastest_precision: str
 
 
-WORK = [
-    Work("ColoredMNIST", "mnist", 100, 6, ("--precision", "tf32")),
-    Work("PACS", "pacs", 300, 4, ("--precision", "bf16")),
-]
+WORK = [Work("ColoredMNIST", "mnist", 100, 6, "tf32"), Work("PACS", "pacs", 300, 4, "bf16")]
 
 
 def hparams_flag(**hparams: object) -> list[str]:
@@ -44,7 +41,7 @@ def hparams_flag(**hparams: object) -> list[str]:
 def jobs_an_hour(work: Work, side: str, tuned: bool, scratch: Path, rehearsal: bool) -> float:
     frequency = 1 if rehearsal else work.checkpoint_freq
     lengths = 1, 1 + frequency * (5 if work.data == "mnist" else 1)
-    small = {"batch_size": 2} if rehearsal else {}
+    small = {"batch_size": 2, "resnet18": work.data == "pacs"} if rehearsal else {}
     variables = {"DOMAINBED_DRM_CACHE": str(scratch / "cache"), "RANDOM_RESNET": "yes"}
     variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
@@ -56,10 +53,13 @@ def jobs_an_hour(work: Work, side: str, tuned: bool, scratch: Path, rehearsal: b
                 return timed(side, *module(side, "train"), *flags, "--output_dir", output, **variables).seconds
         images = {"backbone_weights": "random", "batched_augmentation": tuned} if work.data == "pacs" else {}
         flags += ["--datasets", work.dataset, *hparams_flag(**images, **small), "--jobs_per_gpu", "auto"]
-        flags += ["--n_trials", 2 if work.data == "mnist" else 1, *(["--eval", "selected", *work.fastest] * tuned)]
+        flags += ["--n_trials", 2 if work.data == "mnist" else 1]
+        if tuned:  # a CPU without bf16 instructions takes minutes for one step of a ResNet
+            flags += ["--eval", "selected", "--precision", "tf32" if rehearsal else work.fastest_precision]
         return timed_sweep(side, work.jobs, *flags, **variables).seconds / work.jobs
 
     short, long = map(seconds_a_job, lengths)
+    print(f"{work.dataset}, {side}{', tuned' * tuned}: {short:.1f} s and {long:.1f} s a job", file=sys.stderr)
     return 3600 / (short + max(0, long - short) * (STEPS - 1) / (lengths[1] - 1))
 
 

@@ -17,7 +17,8 @@ import os, sys
 sys.modules["outdated"] = None
 if os.environ.get("RANDOM_RESNET"):
     import torchvision.models as models
-    models.resnet50 = lambda *args, build=models.resnet50, **options: build()
+    for name in ("resnet18", "resnet50"):
+        setattr(models, name, lambda *args, build=getattr(models, name), **options: build())
 """
 
 

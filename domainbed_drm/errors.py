@@ -65,7 +65,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise InputError(
-            f"this needs the {extra!r} extra ({error}). In the checkout, run: pip install '.[{extra}]'"
+            f"this needs the {extra!r} extra ({error}). In the checkout, run: pip install -e '.[{extra}]'"
         ) from error
 
 

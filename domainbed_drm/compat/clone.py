@@ -19,7 +19,7 @@ def domainbed_module(name: str) -> Any:
         with without_version_check():
             return import_module(f"domainbed.{name}")
     except ImportError as error:
-        hint = ". It needs our 'wilds' extra: pip install '.[wilds]'" * ("wilds" in str(error))
+        hint = ". It needs our 'wilds' extra: pip install -e '.[wilds]'" * ("wilds" in str(error))
         raise InputError(f"DomainBed's {name} can't be imported: {describe(error)}{hint}") from error
 
 

@@ -1,0 +1,30 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[!.]*/README.md")]
+
+
+def code_block(page, language):
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)[1]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_add_a_baseline_leads_to_a_row(cli):
+    Path("smooth.py").write_text(code_block("add-a-baseline.md", "python"))
+    check, launch = map(shlex.split, code_block("add-a-baseline.md", "sh").splitlines())
+    cli(*check[3:])
+    assert re.search(r"^Smoothed +\d", cli("sweep", *launch[3:], "--steps", 2, "--workers", 1).out, re.M)
