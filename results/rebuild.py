@@ -30,7 +30,9 @@ FILES = {
 } | {
     "compare.csv": ("compare", USUAL),
     "compare_irm.md": ("compare", replace(USUAL, baseline="IRM")),
+    "compare_irm.csv": ("compare", replace(USUAL, baseline="IRM")),
     "compare_drm.md": ("compare", replace(USUAL, baseline="DRM")),
+    "compare_drm.csv": ("compare", replace(USUAL, baseline="DRM")),
     "compare_uniform.md": ("compare", replace(USUAL, baseline="DRM", baseline_variant="uniform")),
     "compare_pem_batch.md": ("compare", replace(USUAL, baseline="DRM", baseline_variant="pem-batch")),
     "compare_pem_sample.md": ("compare", replace(USUAL, baseline="DRM", baseline_variant="pem-sample")),
