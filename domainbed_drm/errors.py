@@ -15,6 +15,11 @@ class InputError(ValueError):
     """Bad usage or input. Command lines print the message, without a traceback, and exit with 2."""
 
 
+def note(message: str, *values: object) -> None:
+    """Shown as a warning is, though nothing is wrong."""
+    log.warning(message, *values, extra={"label": "note"})
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a misspelt name, with the nearest known names whatever their letter case."""
     by_lower = {candidate.lower(): candidate for candidate in known}

@@ -50,7 +50,7 @@ def tables(experiments: Sequence[Experiment]) -> Iterator[tuple[str, str]]:
         if table != "compare" or (request.baseline in by_name and len(by_name) > 1):
             yield (
                 name,
-                render(TABLES[table](experiments, request), "csv" if name.endswith("csv") else "markdown") + "\n",
+                render([TABLES[table](experiments, request)], "csv" if name.endswith("csv") else "markdown") + "\n",
             )
     if by_name.keys() >= {"ERM", "DRM"}:
         yield "entropy.md", entropy_table(by_name["ERM"], by_name["DRM"])

@@ -11,7 +11,7 @@ from domainbed_drm.cli.parsing import Parser, Value, json_object, path
 from domainbed_drm.cli.run_flags import add_device_flag, add_plugin_flag
 from domainbed_drm.datasets.catalogue import CATALOGUE, DatasetInfo
 from domainbed_drm.datasets.folders import FolderScan
-from domainbed_drm.errors import InputError, log
+from domainbed_drm.errors import InputError, note
 from domainbed_drm.escaping import guard_formula
 from domainbed_drm.hparams import space_of
 from domainbed_drm.plugins import load_plugins
@@ -62,10 +62,10 @@ def predict(argv: Sequence[str]) -> int:
     if hasattr(model, "weigh_heads"):
         heads = saved["sources"] + ["pooled"] * (len(model.heads) - len(saved["sources"]))
         if model.choice.scope == "batch":
-            note = (
-                "Transductive: each run of %d images chooses together, so they should be a mixed sample of one domain."
+            note(
+                "Transductive: each run of %d images chooses together, so they should be a mixed sample of one domain.",
+                model.hparams["drm_group_size"],
             )
-            log.warning(note, model.hparams["drm_group_size"], extra={"label": "note"})
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["path", "class", "confidence", *(f"weight_{head}" for head in heads)])
     size = model.eval_batch_size(64) if hasattr(model, "eval_batch_size") else 64

@@ -119,31 +119,35 @@ class ImageDataset(MultipleDomainDataset):
         raise NotImplementedError(f"{cls.__name__} has no list_images")
 
 
-class _Benchmark(ImageDataset):
+class Benchmark(ImageDataset):
+    """A catalogued dataset, whose counts are set against the published ones."""
+
+    scan = staticmethod(scan_benchmark)
+
     @classmethod
     def list_images(cls, root: str) -> ImageIndex:
-        index = scan_benchmark(cls.NAME, root)
+        index = cls.scan(cls.NAME, root)
         warn_of_counts(cls.NAME, index)
         return index
 
 
-class PACS(_Benchmark, catalogued=True):
+class PACS(Benchmark, catalogued=True):
     """Seven kinds of object as paintings, cartoons, photos and sketches."""
 
 
-class VLCS(_Benchmark, catalogued=True):
+class VLCS(Benchmark, catalogued=True):
     """Five kinds of object in four collections of photos."""
 
 
-class OfficeHome(_Benchmark, catalogued=True):
+class OfficeHome(Benchmark, catalogued=True):
     """Sixty-five everyday objects in four styles."""
 
 
-class TerraIncognita(_Benchmark, catalogued=True):
+class TerraIncognita(Benchmark, catalogued=True):
     """Wildlife at four camera traps."""
 
 
-class DomainNet(_Benchmark, catalogued=True):
+class DomainNet(Benchmark, catalogued=True):
     """345 kinds of object in six styles."""
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from domainbed_drm.datasets.catalogue import CATALOGUE
-from domainbed_drm.datasets.images import ImageDataset
+from domainbed_drm.datasets.images import Benchmark
 from domainbed_drm.datasets.index import DomainFiles, ImageIndex
-from domainbed_drm.datasets.layouts import LAYOUTS, WILDS_FILES, download_hint, warn_of_counts
+from domainbed_drm.datasets.layouts import LAYOUTS, WILDS_FILES, download_hint
 from domainbed_drm.errors import InputError, describe, import_extra
 from domainbed_drm.warm import kept_warm
 
@@ -93,14 +93,9 @@ def list_wilds(name: str, data_dir: str) -> ImageIndex:
     return ImageIndex(list(classes), domains)
 
 
-class _Wilds(ImageDataset):
+class _Wilds(Benchmark):
     RESIZE_FIRST = True
-
-    @classmethod
-    def list_images(cls, root: str) -> ImageIndex:
-        index = list_wilds(cls.NAME, root)
-        warn_of_counts(cls.NAME, index)
-        return index
+    scan = staticmethod(list_wilds)
 
 
 class WILDSCamelyon(_Wilds, catalogued=True):

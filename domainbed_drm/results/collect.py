@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_drm.errors import InputError, counted, log, recording_warnings
+from domainbed_drm.errors import InputError, counted, log, note, recording_warnings
 from domainbed_drm.files import atomic_writer, check_output_file, check_writable, make_folder
+from domainbed_drm.records import RESULTS
 from domainbed_drm.results.experiments import Experiment, group_runs
 from domainbed_drm.results.inputs import stored_runs
 from domainbed_drm.results.loading import load_runs
@@ -36,25 +37,25 @@ def collect(
     with recording_warnings() as warnings:
         details = bool(figures or report or table in NEED_DETAILS)
         experiments = group_runs(*load_runs(roots, details), include_incomplete)
-        text = render(TABLES[table](experiments, request) if table else default_reports(experiments, request), format)
+        reports = [TABLES[table](experiments, request)] if table else default_reports(experiments, request)
+        text = render(reports, format)
     if pack:
         make_folder(Path(pack).parent)
         write_pack(Path(pack), (run for root in roots for run in stored_runs(root)))
-        _note(f"wrote {pack}")
+        note("wrote %s", pack)
     if figures or report:
         _write_figures_and_report(experiments, request, roots, warnings, figures, report)
     return text
 
 
-def render(reports: Report | Sequence[Report], format: str) -> str:
-    reports = [reports] if isinstance(reports, Report) else reports
+def render(reports: Sequence[Report], format: str) -> str:
     for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
         log.warning("%s", warning)
     if format in FOR_READING and any(report.tables for report in reports):
         return FOR_READING[format]([table for report in reports for table in report.tables])
     more = ["There are single-source runs too: see --table single_source."] * (len(reports) > 1)
-    for note in dict.fromkeys(reports[0].notes + more):
-        _note(note)
+    for text in dict.fromkeys(reports[0].notes + more):
+        note("%s", text)
     return LONG_FORM[format](reports[0]) if format in LONG_FORM else ""
 
 
@@ -67,7 +68,7 @@ def _check_outputs(
     for flag, file in (("--report", report), ("--pack", pack)):
         if file:
             check_output_file(Path(file), flag)
-            if Path(file).resolve() in taken or Path(file).name == "results.jsonl":
+            if Path(file).resolve() in taken or Path(file).name == RESULTS:
                 raise InputError(f"{flag} {file} would overwrite an input or another output; choose another name")
             taken.add(Path(file).resolve())
 
@@ -90,13 +91,9 @@ def _write_figures_and_report(
         make_folder(Path(folder), "--figures folder")
         for figure in figures:
             save_figure(figure, Path(folder))
-        _note(f"wrote {counted(len(figures), 'figure')} to {folder}, as PNG and PDF")
+        note("wrote %s to %s, as PNG and PDF", counted(len(figures), "figure"), folder)
     if page:
         make_folder(Path(page).parent)
         with atomic_writer(Path(page)) as file:
             file.write(html_page(experiments, request, figures, roots, warnings).encode(errors="backslashreplace"))
-        _note(f"wrote {page}")
-
-
-def _note(text: str) -> None:
-    log.warning("%s", text, extra={"label": "note"})
+        note("wrote %s", page)

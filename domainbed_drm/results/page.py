@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 
 from domainbed_drm import __version__
-from domainbed_drm.errors import InputError, counted, log
+from domainbed_drm.errors import InputError, counted, note
 from domainbed_drm.plotting import Drawing
 from domainbed_drm.results.experiments import Experiment
 from domainbed_drm.results.rendering import as_html
@@ -50,7 +50,7 @@ def html_page(
         try:
             reports.append(TABLES[name](experiments, request))
         except InputError as error:  # a sweep without ERM, or without DRM, has no such table
-            log.warning("the report has no %s table: %s", name, error, extra={"label": "note"})
+            note("the report has no %s table: %s", name, error)
             continue
         if content := _tables(reports[-1:]):
             sections[heading] = f"<details><summary>Show</summary>{content}</details>" if name in _FOLDED else content

@@ -11,7 +11,7 @@ import torch
 
 from domainbed_drm.datasets.base import TensorDomain
 from domainbed_drm.datasets.images import ImageDomain
-from domainbed_drm.errors import log
+from domainbed_drm.errors import note
 from domainbed_drm.locks import Busy
 from domainbed_drm.networks.frozen import FrozenBackbone
 from domainbed_drm.training.cache import CachedArray, content_digest
@@ -26,8 +26,7 @@ def feature_domains(loader: Loader, backbone: FrozenBackbone, cache_dir: Path) -
 
     def compute(index: int) -> Iterator[np.ndarray]:
         files = loader.domains[index].files
-        note = "computing the frozen features of %s (%s images), once for all runs"
-        log.warning(note, files.name, f"{len(files.paths):,}", extra={"label": "note"})
+        note("computing the frozen features of %s (%s images), once for all runs", files.name, f"{len(files.paths):,}")
         return (features.numpy() for features, _ in encoded(index))
 
     def convert(index: int, wait: bool) -> TensorDomain:

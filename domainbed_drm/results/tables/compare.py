@@ -35,6 +35,8 @@ def _check_baseline(experiments: Sequence[Experiment], request: Request) -> None
     if not baselines:
         present = ", ".join(dict.fromkeys(experiment.algorithm for experiment in experiments))
         raise InputError(f"--table compare found no runs of {request.baseline}; --baseline can name one of {present}")
+    if not request.baseline_variant:
+        return
     variants = {row.variant for e in baselines for rule in request.rules for row in rows_of(e, rule)}
     if request.baseline_variant not in variants:
         if variants == {""}:

@@ -10,7 +10,7 @@ from domainbed_drm.results.cells import Cell
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.loading import RunScores
 from domainbed_drm.results.report import ROW_COLUMNS, Entry, Report, Request
-from domainbed_drm.results.rows import Row, all_rows
+from domainbed_drm.results.rows import Row, rows_of
 from domainbed_drm.settings import differing_keys, run_id
 from domainbed_drm.spec import RunSpec
 
@@ -42,10 +42,10 @@ def hparams(experiments: Sequence[Experiment], request: Request) -> Report:
             notes = [_NOTE, *report.explain(group, rule)]
             for experiment in group:
                 runs = [run.details.last.get("hparams") or {} for run in experiment.runs.values()]
-                drawn = differing_keys(runs) if runs else []
+                drawn = differing_keys(runs)
                 shown: list[list[Entry]] = []
                 commands: list[str] = []
-                for row in all_rows([experiment], rule):
+                for row in rows_of(experiment, rule):
                     entries, own_commands = _add_row(report, rule, row, drawn)
                     shown += entries * row.is_headline
                     commands += own_commands * row.is_headline
