@@ -1,4 +1,4 @@
-"""Rebuild every table and figure of this folder from its packed records: python results/rebuild.py"""
+"""Rebuild every table and figure of this folder from its packed records: python results/rebuild.py [PACK ...]"""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -90,7 +90,7 @@ def _with_interval(values: Sequence[float]) -> str:
 
 def main() -> None:
     log.setLevel("ERROR")  # the tables carry their own notes
-    for pack in sorted(HERE.glob("*.pack")):
+    for pack in [*map(Path, sys.argv[1:])] or sorted(HERE.glob("*.pack")):
         folder, experiments = pack.with_suffix(""), experiments_in(pack)
         (folder / "figures").mkdir(parents=True, exist_ok=True)
         for name, text in tables(experiments):

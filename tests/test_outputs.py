@@ -105,6 +105,9 @@ def test_figures_show_the_records_numbers_on_labelled_axes(sweep):
     assert list(gamma[0].lines[0].get_ydata()) == pytest.approx([80, 60, 50])
     assert np.allclose([line.get_ydata() for line in draws[0].lines], [[10, 10], [10, 40], [40, 70]])
     assert np.allclose([line.get_ydata() for line in curves[-1].lines], [[10, 10], [10, 10], [40, 40]])
+    for erm, own, by_batch in (draws[0].lines, curves[-1].lines):
+        assert erm.get_color() != own.get_color() == by_batch.get_color()
+        assert erm.get_marker() != own.get_marker() and own.get_linestyle() != by_batch.get_linestyle()
     for drawing in drawings:
         axes = drawing.figure.axes
         assert any(panel.get_xlabel() for panel in axes) and axes[0].get_ylabel()

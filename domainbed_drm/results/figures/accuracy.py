@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -34,14 +35,14 @@ def curves(group: Sequence[Experiment]) -> Figure | None:
     domains = group[0].domains
     figure, axes = panels(len(_CURVES), len(domains), size=(3.8, 2.5), sharex=True, sharey="row")
     lines = [(e, variant) for e in group for variant in dict.fromkeys(["", other_scope(e.predict_variant)])]
-    for index, (experiment, variant) in enumerate(lines):
+    for experiment, variant in lines:
         runs = [run for run in experiment.runs.values() if len(run.test_envs) == 1 and variant in run.variants]
         first = min((run.draw for run in runs), default=0)
         for target, column in enumerate(axes.T):
             own = [run for run in runs if run.test_envs == (target,) and run.draw == first]
             for panel, read in zip(column, _CURVES.values(), strict=True):
                 steps, means = _mean_by_step([(run.steps, read(run, run.variants.index(variant))) for run in own])
-                style = line_style(index) | {"markevery": max(1, len(steps) // 5)}
+                style = _style(group.index(experiment), variant) | {"markevery": max(1, len(steps) // 5)}
                 panel.plot(steps, means, label=plain(Row(experiment, variant, []).title), **style)
     for column, domain in zip(axes.T, domains, strict=True):
         column[0].set_title(plain(f"{domain} held out"))
@@ -49,6 +50,11 @@ def curves(group: Sequence[Experiment]) -> Figure | None:
     for panel, label in zip(axes[:, 0], _CURVES, strict=True):
         panel.set_ylabel(label)
     return figure
+
+
+def _style(index: int, variant: str) -> dict[str, Any]:
+    """An algorithm has one colour and marker. Its line for the other scope is dotted, with hollow markers."""
+    return line_style(index) | ({"linestyle": ":", "markerfacecolor": "white"} if variant else {"linestyle": "-"})
 
 
 def _mean_by_step(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[list[int], list[float]]:
@@ -95,11 +101,12 @@ def against_draws(rows: Sequence[Row], rule: str) -> Figure | None:
         return None
     figure, axes = panels(1, 1, size=(8.0, 3.6 + 0.1 * len(rows)))
     panel = axes[0, 0]
-    for index, row in enumerate(rows):
+    experiments = list(dict.fromkeys(row.experiment for row in rows))
+    for row in rows:
         total = len(row.experiment.draws)
         counts = sorted(set(np.linspace(1, total, min(total, _MOST_POINTS)).round().astype(int).tolist()))
         means, _ = _means_and_errors([average_after(row, rule, count) for count in counts])
-        panel.plot(counts, means, label=plain(row.title), **line_style(index))
+        panel.plot(counts, means, label=plain(row.title), **_style(experiments.index(row.experiment), row.variant))
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     panel.set(xlabel="Draws of hyperparameters", ylabel=AVERAGE_ACCURACY)
     return figure

@@ -115,6 +115,6 @@ def _too_few_trials(dataset: str, counts: set[int]) -> list[str]:
     if few := [count for count in counts if FEWEST_TRIALS <= count < ENOUGH_TRIALS]:
         warnings.append(
             f"{dataset}: with only {min(few)} trials the intervals are too narrow, since none can reach past its most "
-            f"extreme trial. With 3 they hold the true value about 75% of the time; run {ENOUGH_TRIALS} for near 95%."
+            f"extreme trial. With 3 they hold the true value about 75% of the time, and with {ENOUGH_TRIALS} about 90%."
         )
     return warnings
