@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from domainbed_drm import register_algorithm
+from domainbed_drm import Hparam, register_algorithm
 from domainbed_drm.algorithms import ERM
-from domainbed_drm.hparams import Hparam, at_least
+from domainbed_drm.core.hparams import at_least
 
 
 @register_algorithm

@@ -2,9 +2,9 @@
 
 import sys
 
-from domainbed_drm.records import DONE
+from domainbed_drm.cli.sweep import read_options
+from domainbed_drm.core.records import DONE
 from domainbed_drm.sweep.jobs import make_jobs
-from domainbed_drm.sweep.options import read_options
 from domainbed_drm.sweep.state import SweepFolder
 
 options = read_options("launch", None, sys.argv[2:])

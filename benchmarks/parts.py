@@ -40,16 +40,14 @@ def coral(ours: bool) -> float:
 
 
 def our_batches(data_dir: str, stack: ExitStack, batched: bool) -> tuple[Callable[[], Any], Iterator[Any]]:
-    from domainbed_drm.processes import StopRequest
-    from domainbed_drm.spec import RunSpec
-    from domainbed_drm.training.evaluation import Evaluator
+    from domainbed_drm.core.spec import RunSpec
     from domainbed_drm.training.run import Run
 
     hparams = {"backbone_weights": "random", "batched_augmentation": batched}
     run = stack.enter_context(Run(RunSpec(dataset="PACS", data_dir=data_dir, hparams=hparams, device="cpu")))
-    evaluator = Evaluator(run.spec, run.algorithm, run.data, run.loader, run.is_light, StopRequest())
     training = (minibatches for minibatches, _ in run._batches(range(run.spec.steps)))
-    return lambda: evaluator._batches(run.data.split(HELD_OUT, "in"), 0), training
+    indices = run.data.split(HELD_OUT, "in").indices
+    return lambda: run.loader.in_order(HELD_OUT, indices, run.evaluator.batch_size, ()), training
 
 
 def their_splits(data_dir: str) -> tuple[list[Any], int]:

@@ -2,32 +2,71 @@
 
 from typing import TYPE_CHECKING
 
-from domainbed_drm.lazy import lazy_names
+from domainbed_drm import aliases
+from domainbed_drm.core.lazy import lazy_names
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
-    from domainbed_drm.algorithms.base import Algorithm
-    from domainbed_drm.registry import register_algorithm, register_dataset, register_launcher, register_selector
-    from domainbed_drm.seeding import seed_hash
+    from domainbed_drm.adapters.base import Adapter
+    from domainbed_drm.algorithms.base import Algorithm, Prediction
+    from domainbed_drm.api import load_results, run_sweep, train_run
+    from domainbed_drm.core.errors import InputError, Unfinished
+    from domainbed_drm.core.hparams import Hparam
+    from domainbed_drm.core.registry import (
+        register_adapter,
+        register_algorithm,
+        register_dataset,
+        register_hook,
+        register_launcher,
+        register_selector,
+    )
+    from domainbed_drm.core.seeding import seed_hash
+    from domainbed_drm.core.variants import Variant
+    from domainbed_drm.hooks.base import Hook
     from domainbed_drm.training.model_file import load_model
 
 __all__ = [
+    "Adapter",
     "Algorithm",
+    "Hook",
+    "Hparam",
+    "InputError",
+    "Prediction",
+    "Unfinished",
+    "Variant",
     "load_model",
+    "load_results",
+    "register_adapter",
     "register_algorithm",
     "register_dataset",
+    "register_hook",
     "register_launcher",
     "register_selector",
+    "run_sweep",
     "seed_hash",
+    "train_run",
 ]
 
 __getattr__ = lazy_names(
     __name__,
     {
-        "algorithms.base": ["Algorithm"],
-        "registry": ["register_algorithm", "register_dataset", "register_launcher", "register_selector"],
-        "seeding": ["seed_hash"],
+        "adapters.base": ["Adapter"],
+        "algorithms.base": ["Algorithm", "Prediction"],
+        "api": ["load_results", "run_sweep", "train_run"],
+        "core.errors": ["InputError", "Unfinished"],
+        "core.hparams": ["Hparam"],
+        "core.registry": [name for name in __all__ if name.startswith("register_")],
+        "core.seeding": ["seed_hash"],
+        "core.variants": ["Variant"],
+        "hooks.base": ["Hook"],
         "training.model_file": ["load_model"],
     },
 )
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+aliases.install()

@@ -1,59 +1,8 @@
-"""Build the tables and figures of one or more sweeps, ours or DomainBed's."""
+"""python -m domainbed_drm.collect_results"""
 
 import sys
-from collections.abc import Sequence
 
-from domainbed_drm.cli.parsing import Parser, path, run_command
-from domainbed_drm.errors import InputError
-from domainbed_drm.results.collect import collect
-from domainbed_drm.results.rendering import FOR_READING, LONG_FORM
-from domainbed_drm.results.selection import RULES
-from domainbed_drm.results.tables import TABLES
-
-
-def _collect(argv: Sequence[str]) -> int:
-    parser = Parser(prog="python -m domainbed_drm.collect_results", description=__doc__)
-    add = parser.add_argument
-    add(
-        "--input_dir", type=path, nargs="+", action="extend", required=True, metavar="DIR", help="sweeps, runs or packs"
-    )
-    add("--table", choices=list(TABLES), help="default: benchmark, and single_source for such runs")
-    add("--selection", choices=list(RULES), nargs="+", action="extend", help="default: all three rules")
-    add("--format", choices=[*FOR_READING, *LONG_FORM], help="default: text")
-    add("--latex", action="store_true", help="the same as --format latex")
-    add("--include_incomplete", action="store_true", help="count unfinished runs as if they had finished")
-    add("--quoted", action="store_true", help="add published rows: DomainBed's to benchmark, the paper's to train_test")
-    add("--baseline", default="ERM", metavar="NAME", help="what compare and complexity measure against (default: ERM)")
-    add("--baseline_variant", default="", metavar="NAME", help="compare with this variant of it, such as uniform")
-    add("--figures", type=path, metavar="DIR", help="also draw the figures there, as PNG and PDF")
-    add("--report", type=path, metavar="FILE.html", help="also write all tables and figures as one page")
-    add("--pack", type=path, metavar="FILE", help="also write the records as one file, which --input_dir accepts")
-    options = parser.read(argv)
-    if options.latex and options.format not in (None, "latex"):
-        raise InputError(f"--latex contradicts --format {options.format}")
-    if options.quoted and options.table not in (None, "benchmark", "train_test") and not options.report:
-        raise InputError(f"--quoted has no rows for --table {options.table}, only for benchmark and train_test")
-    print(
-        collect(
-            options.input_dir,
-            rules=options.selection or list(RULES),
-            table=options.table,
-            format="latex" if options.latex else options.format or "text",
-            include_incomplete=options.include_incomplete,
-            quoted=options.quoted,
-            baseline=options.baseline,
-            baseline_variant=options.baseline_variant,
-            figures=options.figures,
-            report=options.report,
-            pack=options.pack,
-        )
-    )
-    return 0
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(_collect, argv)
-
+from domainbed_drm.cli.collect import main
 
 if __name__ == "__main__":
     sys.exit(main())

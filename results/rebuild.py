@@ -9,14 +9,14 @@ from statistics import fmean
 import numpy as np
 from tabulate import tabulate
 
-from domainbed_drm.errors import log
-from domainbed_drm.plotting import save_figure
+from domainbed_drm.core.errors import log
 from domainbed_drm.results.bootstrap import bootstrap_interval
 from domainbed_drm.results.collect import render
 from domainbed_drm.results.experiments import Experiment, group_runs
 from domainbed_drm.results.figures import draw_figures
 from domainbed_drm.results.figures.heads import by_domain_and_head, prediction_entropy
 from domainbed_drm.results.loading import load_runs
+from domainbed_drm.results.plotting import save_figure
 from domainbed_drm.results.report import Request
 from domainbed_drm.results.rows import Row, rows_of
 from domainbed_drm.results.tables import TABLES

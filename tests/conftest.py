@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from domainbed_drm import plugins
-from domainbed_drm.registry import REGISTRIES
-from helpers import SHARED, Result, unavailable
+from domainbed_drm.core import plugins
+from domainbed_drm.core.registry import REGISTRIES
+from helpers import ROOT, SHARED, Result, unavailable
 
 torch.set_num_threads(1)  # two test processes share the cores
 
@@ -44,7 +44,7 @@ def isolation(tmp_path, monkeypatch, request):
 @pytest.fixture
 def cli(capfd):
     """Runs `python -m domainbed_drm WORDS` in this process, which spares it the import of torch."""
-    from domainbed_drm.__main__ import main
+    from domainbed_drm.cli.main import main
 
     def run(*words, expect=0):
         capfd.readouterr()
@@ -98,3 +98,13 @@ def resnet18():
     except Exception as error:
         unavailable(f"the weights of timm/resnet18.a1_in1k can't be had: {error}")
     return "timm/resnet18.a1_in1k"
+
+
+@pytest.fixture
+def clone(monkeypatch):
+    from domainbed_drm.compat.clone import domainbed_module
+
+    folder = os.path.abspath(os.path.join(ROOT, os.environ["DOMAINBED_DIR"]))
+    monkeypatch.setenv("PYTHONPATH", folder)
+    sys.path.insert(0, folder)
+    return domainbed_module

@@ -14,9 +14,9 @@ import torch
 from PIL import Image
 
 from domainbed_drm.algorithms import get_algorithm_class
-from domainbed_drm.hparams import default_hparams
-from domainbed_drm.processes import StopRequest
-from domainbed_drm.spec import RunSpec
+from domainbed_drm.core.processes import StopRequest
+from domainbed_drm.core.search import default_hparams
+from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.training.run import Run
 
 ROOT = Path(__file__).parent.parent

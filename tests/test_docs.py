@@ -26,5 +26,5 @@ def test_links_lead_somewhere(page):
 def test_add_a_baseline_leads_to_a_row(cli):
     Path("smooth.py").write_text(code_block("add-a-baseline.md", "python"))
     check, launch = map(shlex.split, code_block("add-a-baseline.md", "sh").splitlines())
-    cli(*check[3:])
+    assert cli(*check[3:]).out.count("  ok  ") == 7
     assert re.search(r"^Smoothed +\d", cli("sweep", *launch[3:], "--steps", 2, "--workers", 1).out, re.M)

@@ -2,20 +2,20 @@
 
 from typing import TYPE_CHECKING, Any
 
-from domainbed_drm.lazy import lazy_names
-from domainbed_drm.registry import ALGORITHMS
+from domainbed_drm.core.lazy import lazy_names
+from domainbed_drm.core.registry import ALGORITHMS
 
 if TYPE_CHECKING:
     from domainbed_drm.algorithms.alignment import CORAL
-    from domainbed_drm.algorithms.base import Algorithm, Prediction
+    from domainbed_drm.algorithms.base import Algorithm, Prediction, SplitRule
     from domainbed_drm.algorithms.drm import DRM
+    from domainbed_drm.algorithms.drm.selectors import Selector
     from domainbed_drm.algorithms.erm import ERM
     from domainbed_drm.algorithms.invariance import IRM
-    from domainbed_drm.algorithms.selectors import Selector
 
-__all__ = ["CORAL", "DRM", "ERM", "IRM", "Algorithm", "Prediction", "Selector", "get_algorithm_class"]
+__all__ = ["CORAL", "DRM", "ERM", "IRM", "Algorithm", "Prediction", "Selector", "SplitRule", "get_algorithm_class"]
 
-_parts = lazy_names(__name__, {"base": ["Algorithm", "Prediction"], "selectors": ["Selector"]})
+_parts = lazy_names(__name__, {"base": ["Algorithm", "Prediction", "SplitRule"], "drm.selectors": ["Selector"]})
 
 
 def get_algorithm_class(algorithm_name: str) -> "type[Algorithm]":

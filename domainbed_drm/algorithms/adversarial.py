@@ -17,8 +17,8 @@ from domainbed_drm.algorithms.base import (
     Unlabeled,
     UpdateCounter,
 )
-from domainbed_drm.algorithms.parts import adam, descend, pooled
-from domainbed_drm.hparams import Hparam, at_least, between
+from domainbed_drm.algorithms.parts import descend, make_optimizer, pooled
+from domainbed_drm.core.hparams import Hparam, at_least, between
 from domainbed_drm.networks import MLP, Classifier, Featurizer
 
 
@@ -50,8 +50,8 @@ class DANN(Algorithm):
         self.updates = UpdateCounter()
 
         def optimizer(side: str, *modules: nn.Module) -> torch.optim.Optimizer:
-            rates = hparams[f"lr_{side}"], hparams[f"weight_decay_{side}"]
-            return adam(nn.ModuleList(modules).parameters(), *rates, betas=(float(hparams["beta1"]), 0.9))
+            own = hparams | {"lr": hparams[f"lr_{side}"], "weight_decay": hparams[f"weight_decay_{side}"]}
+            return make_optimizer(nn.ModuleList(modules).parameters(), own, betas=(float(hparams["beta1"]), 0.9))
 
         self.disc_opt = optimizer("d", self.discriminator, self.class_embeddings)
         self.gen_opt = optimizer("g", self.featurizer, self.classifier)

@@ -10,7 +10,7 @@ from torch import Tensor
 from domainbed_drm.algorithms.base import Metrics, Minibatches, Unlabeled
 from domainbed_drm.algorithms.erm import ERM
 from domainbed_drm.algorithms.parts import descend, domain_losses, forward_apart
-from domainbed_drm.hparams import Hparam, at_least
+from domainbed_drm.core.hparams import Hparam, at_least
 
 T = TypeVar("T")
 

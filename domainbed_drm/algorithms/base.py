@@ -1,22 +1,25 @@
 """What an algorithm is."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from domainbed_drm.datasets.catalogue import DatasetInfo
-from domainbed_drm.errors import InputError
-from domainbed_drm.hparams import Hparam, Hparams, above, at_least, between, declared_hparams
+from domainbed_drm.core.catalogue import DatasetInfo
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.hparams import Hparam, Hparams, above, at_least, between, defaults_of, one_of
+from domainbed_drm.core.variants import Variant
 from domainbed_drm.networks.backbone import IMAGE_SIZE, check_backbone_name, refuse_contradictions
+from domainbed_drm.runtime.run_view import RunView
 
 Minibatches = Sequence[tuple[Tensor, Tensor]]
 Unlabeled = Sequence[Tensor] | None
 Metrics = dict[str, Any]  # floats or detached 0-d tensors
 
+OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 LEARNING_RATE = Hparam(
     5e-5,
     lambda r: 10 ** r.uniform(-5, -3.5),
@@ -35,14 +38,74 @@ class Prediction:
     variants: dict[str, Tensor] = field(default_factory=dict)  # other logits for the same samples
     diagnostics: dict[str, Tensor] = field(default_factory=dict)  # a number for each sample
     same_as: str = ""  # the variant name that describes `logits`, if there is one
+    kept: Tensor | None = None  # what `infer_split` needs of these samples, a row for each
 
 
-class Algorithm(nn.Module):
+@dataclass
+class SplitRule:
+    """What an algorithm has made of a whole split's inputs."""
+
+    variants: Callable[[Tensor], dict[str, Tensor]]  # from a batch's `kept` to each variant's logits
+    diagnostics: dict[str, float] = field(default_factory=dict)
+
+
+class Predictor(Protocol):
+    def predict(self, x: Tensor) -> Tensor: ...
+
+
+class Trainable(nn.Module):
+    """What a run calls. A class from elsewhere, such as one of DomainBed's, gets these defaults mixed in."""
+
+    ENCODER_PER_DOMAIN: ClassVar[bool] = False
+    RESUMABLE: ClassVar[bool] = True  # False: an interrupted run starts again
+
+    def setup(self, run: RunView) -> None:
+        """Called before the first step, and before saved state is loaded. The place to make a scheduler."""
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
+        """One step on an (x, y) pair from each source domain. `unlabeled` comes with domain adaptation."""
+        raise NotImplementedError(f"{type(self).__name__} has no update")
+
+    def predict(self, x: Tensor) -> Tensor:
+        """Logits, of shape (samples, classes)."""
+        raise NotImplementedError(f"{type(self).__name__} has no predict")
+
+    def infer(self, x: Tensor) -> Prediction:
+        """What the evaluator calls. Override it to offer variants or diagnostics."""
+        return Prediction(self.predict(x))
+
+    def calibrate(self, sources: Sequence[Iterable[Tensor]]) -> None:
+        """Called before each evaluation, with batches of each source's training inputs."""
+
+    def describe_variants(self) -> list[Variant]:
+        """What the variants are, in the order of the tables."""
+        return []
+
+    def observe_validation(self, sources: Sequence[Iterable[Tensor]]) -> None:
+        """Called at each evaluation, with the batches that `infer` kept of each source's validation split."""
+
+    def infer_split(self, kept: Iterable[Tensor], source: int | None) -> SplitRule:
+        """Variants that need all of a split. `source` says which source domain it is from, if any."""
+        raise NotImplementedError(f"{type(self).__name__} keeps tensors in infer, and has no infer_split")
+
+    def output_layers(self) -> list[nn.Linear]:
+        """The linear layers whose mean gives the logits, for adapters that replace them."""
+        classifier = dict(self.named_children()).get("classifier")
+        if classifier is None:
+            raise InputError(f"{type(self).__name__} has no `classifier`; give it an output_layers method")
+        return [last_linear(classifier)]
+
+    def eval_batch_size(self, proposed: int) -> int:
+        return 64  # DomainBed's, on which a prediction may depend
+
+
+class Algorithm(Trainable):
     """Subclasses write `update` and `predict`, and keep their state in parameters, buffers and optimizers."""
 
     HPARAMS: ClassVar[dict[str, Hparam]] = {
         "lr": LEARNING_RATE,
         "weight_decay": WEIGHT_DECAY,
+        "optimizer": Hparam("adam", check=one_of(*OPTIMIZERS)),
         "batch_size": Hparam(
             32,
             lambda r: int(2 ** r.uniform(3, 5.5)),
@@ -63,28 +126,10 @@ class Algorithm(nn.Module):
         "freeze_bn": Hparam(True),
     }
     MIN_BATCH_SIZE: ClassVar[int] = 1
-    ENCODER_PER_DOMAIN: ClassVar[bool] = False
-    RESUMABLE: ClassVar[bool] = True  # False: an interrupted run starts again
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         super().__init__()
-        defaults = {name: hparam.default for name, hparam in declared_hparams(type(self)).items()}
-        self.hparams: Hparams = defaults | dict(hparams)
-
-    def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
-        """One step on an (x, y) pair from each source domain. `unlabeled` comes with domain adaptation."""
-        raise NotImplementedError(f"{type(self).__name__} has no update")
-
-    def predict(self, x: Tensor) -> Tensor:
-        """Logits, of shape (samples, classes)."""
-        raise NotImplementedError(f"{type(self).__name__} has no predict")
-
-    def infer(self, x: Tensor) -> Prediction:
-        """What the evaluator calls. Override it to offer variants or diagnostics."""
-        return Prediction(self.predict(x))
-
-    def calibrate(self, sources: Sequence[Iterable[Tensor]]) -> None:
-        """Called before each evaluation, with batches of each source's training inputs."""
+        self.hparams: Hparams = defaults_of(type(self)) | dict(hparams)
 
     def eval_batch_size(self, proposed: int) -> int:
         """Override it where a prediction depends on the rest of its batch."""
@@ -116,17 +161,22 @@ class UpdateCounter(nn.Module):
 
 
 @contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients, and afterwards the mode that the module had."""
-    was_training = module.training
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        module.train(was_training)
+def evaluating(module: object) -> Iterator[None]:
+    """No gradients and, for a torch module, evaluation mode. Afterwards it has the mode that it had."""
+    with torch.no_grad(), ExitStack() as afterwards:
+        if isinstance(module, nn.Module):
+            afterwards.callback(module.train, module.training)
+            module.eval()
+        yield
 
 
 def entropy(logits: Tensor) -> Tensor:
     """Of the softmax over the last axis, in nats. In double precision, since confident heads differ late."""
     return torch.special.entr(logits.double().softmax(dim=-1)).sum(dim=-1)
+
+
+def last_linear(head: nn.Module) -> nn.Linear:
+    *_, last = head.modules()
+    if not isinstance(last, nn.Linear):
+        raise InputError(f"the head ends in a {type(last).__name__}, and not in a linear layer")
+    return last

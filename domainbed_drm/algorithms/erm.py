@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_drm.algorithms.base import Algorithm, Metrics, Minibatches, Unlabeled
-from domainbed_drm.algorithms.parts import adam, descend, pooled
-from domainbed_drm.datasets.catalogue import DatasetInfo
-from domainbed_drm.errors import InputError
+from domainbed_drm.algorithms.parts import descend, make_optimizer, pooled
+from domainbed_drm.core.catalogue import DatasetInfo
+from domainbed_drm.core.errors import InputError
 from domainbed_drm.networks import Classifier, Featurizer
 
 
@@ -25,7 +25,7 @@ class ERM(Algorithm):
         self.optimizer = self.new_optimizer()
 
     def new_optimizer(self) -> torch.optim.Optimizer:
-        return adam(self.network.parameters(), self.hparams["lr"], self.hparams["weight_decay"])
+        return make_optimizer(self.network.parameters(), self.hparams)
 
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
         x, y = pooled(minibatches)

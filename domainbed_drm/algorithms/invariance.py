@@ -9,7 +9,7 @@ from torch import Tensor
 from domainbed_drm.algorithms.base import Metrics, Minibatches, Unlabeled, UpdateCounter
 from domainbed_drm.algorithms.erm import ERM
 from domainbed_drm.algorithms.parts import descend, domain_losses, forward_together
-from domainbed_drm.hparams import Hparam, at_least
+from domainbed_drm.core.hparams import Hparam, at_least
 
 _ANNEAL_ITERS = Hparam(500, lambda r: int(10 ** r.uniform(0, 4)), check=at_least(0))
 

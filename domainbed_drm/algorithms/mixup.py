@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from domainbed_drm.algorithms.base import Metrics, Minibatches, Unlabeled
 from domainbed_drm.algorithms.erm import ERM
 from domainbed_drm.algorithms.parts import descend
-from domainbed_drm.hparams import Hparam, above
+from domainbed_drm.core.hparams import Hparam, above
 
 
 class Mixup(ERM):

@@ -1,6 +1,6 @@
 """Steps that most algorithms share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,20 @@ def adam(parameters: Iterable[nn.Parameter], lr: float, weight_decay: float = 0.
     optimizer = torch.optim.Adam(parameters, lr=lr, weight_decay=weight_decay, fused=True, **options)
     optimizer.register_step_pre_hook(_align_gradients)
     return optimizer
+
+
+def make_optimizer(
+    parameters: Iterable[nn.Parameter], hparams: Mapping[str, Any], **adam_options: Any
+) -> torch.optim.Optimizer:
+    """The one that the hyperparameters `optimizer`, `lr` and `weight_decay` ask for."""
+    rates = {"lr": hparams["lr"], "weight_decay": hparams["weight_decay"]}
+    if hparams["optimizer"] == "sgd":
+        return torch.optim.SGD(parameters, momentum=0.9, **rates)
+    if hparams["optimizer"] == "adamw":
+        optimizer = torch.optim.AdamW(parameters, fused=True, **rates, **adam_options)
+        optimizer.register_step_pre_hook(_align_gradients)
+        return optimizer
+    return adam(parameters, **rates, **adam_options)
 
 
 def _align_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -1,1 +1,1 @@
-"""What the command lines share, and the small commands of `python -m domainbed_drm`."""
+"""The command lines. They call the library and print what it gives; nothing in the library imports them."""

@@ -1,36 +1,46 @@
 """python -m domainbed_drm check"""
 
 from collections.abc import Sequence
+from functools import partial
 
-from domainbed_drm.cli.parsing import Parser, dispatch, json_object
-from domainbed_drm.cli.run_flags import add_plugin_flag
-from domainbed_drm.plugins import load_plugins
-from domainbed_drm.registry import ALGORITHMS
+from domainbed_drm.cli.parsing import Parser, dispatch
+from domainbed_drm.core.lazy import load
+from domainbed_drm.core.options import JSON
+from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.registry import ADAPTERS, ALGORITHMS, HOOKS, Registry
 
 
 def check(argv: Sequence[str]) -> int:
     commands = {
         "dataset": ("count a dataset's images, and find those that can't be read", "cli.check_dataset:check_dataset"),
         "algorithm": ("find out in seconds whether a method is fit for a sweep", "cli.check:check_algorithms"),
+        "hook": ("the same for a hook", "cli.check:check_hooks"),
+        "adapter": ("the same for an adapter", "cli.check:check_adapters"),
     }
     return dispatch("python -m domainbed_drm check", commands, argv)
 
 
-def check_algorithms(argv: Sequence[str]) -> int:
-    parser = Parser("python -m domainbed_drm check algorithm", "Find out whether a method is fit for a sweep.")
+def _check(registry: Registry, checks: str, argv: Sequence[str]) -> int:
+    parser = Parser(f"python -m domainbed_drm check {registry.kind}", "Find out whether a method is fit for a sweep.")
     parser.add_argument("names", nargs="+", metavar="NAME")
-    parser.add_argument("--hparams", type=json_object, metavar="JSON", help="hyperparameters to check it with")
-    add_plugin_flag(parser)
+    parser.add_argument("--hparams", type=JSON, help="hyperparameters to check it with")
+    if registry is not ALGORITHMS:
+        parser.add_argument("--algorithm", default="ERM", metavar="NAME", help="to check it on (default: ERM)")
+    parser.add_run_options("plugin")
     options = parser.read(argv)
     load_plugins(options.plugin or ())
-    classes = {name: ALGORITHMS[name] for name in options.names}
-
-    from domainbed_drm.testing import run_checks
-
+    classes = {name: registry[name] for name in options.names}
+    host = [] if registry is ALGORITHMS else [ALGORITHMS[options.algorithm]]
     status = 0
     for name, cls in classes.items():
+        verdicts = load(checks)(cls, options.hparams, *host)
         print(name)
-        for title, problem in run_checks(cls, options.hparams):
+        for title, problem in verdicts:
             print(f"  FAILED  {title}: {problem}" if problem else f"  ok      {title}", flush=True)
             status |= bool(problem)
     return status
+
+
+check_algorithms = partial(_check, ALGORITHMS, "testing.algorithm:run_checks")
+check_hooks = partial(_check, HOOKS, "testing.hook:run_hook_checks")
+check_adapters = partial(_check, ADAPTERS, "testing.adapter:run_adapter_checks")

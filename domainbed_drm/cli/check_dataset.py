@@ -8,16 +8,15 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from tabulate import tabulate
 
-from domainbed_drm.cli.parsing import Parser, path
-from domainbed_drm.cli.run_flags import add_plugin_flag
+from domainbed_drm.cli.parsing import Parser
+from domainbed_drm.core.errors import InputError, counted
+from domainbed_drm.core.files import make_folder
+from domainbed_drm.core.options import PATH
+from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.registry import dataset_info
+from domainbed_drm.core.search import default_hparams
 from domainbed_drm.datasets import get_dataset_class
-from domainbed_drm.datasets.catalogue import dataset_info
-from domainbed_drm.datasets.decoding import decode, faults_in
-from domainbed_drm.errors import InputError, counted
-from domainbed_drm.files import make_folder
-from domainbed_drm.hparams import default_hparams
-from domainbed_drm.plugins import load_plugins
-from domainbed_drm.randomness import side_stream
+from domainbed_drm.datasets.images.decoding import decode, faults_in
 
 _MOST_IGNORED_SHOWN = 50
 _SHEET_CLASSES, _SHEET_SAMPLES, _TILE = 40, 3, 72
@@ -26,11 +25,11 @@ _SHEET_CLASSES, _SHEET_SAMPLES, _TILE = 40, 3, 72
 def check_dataset(argv: Sequence[str]) -> int:
     parser = Parser("python -m domainbed_drm check dataset", __doc__)
     parser.add_argument("dataset", metavar="DATASET", help="a name, folder:PATH or manifest:FILE")
-    parser.add_argument("--data_dir", type=path, default="datasets", metavar="DIR", help="default: datasets")
+    parser.add_argument("--data_dir", type=PATH, default="datasets", metavar="DIR", help="default: datasets")
     parser.add_argument(
-        "--contact_sheet", type=path, metavar="FILE", help="also save samples of each class as an image"
+        "--contact_sheet", type=PATH, metavar="FILE", help="also save samples of each class as an image"
     )
-    add_plugin_flag(parser)
+    parser.add_run_options("plugin")
     options = parser.read(argv)
     load_plugins(options.plugin or ())
     sheet = options.contact_sheet and Path(options.contact_sheet)
@@ -39,7 +38,11 @@ def check_dataset(argv: Sequence[str]) -> int:
     info, cls = dataset_info(options.dataset), get_dataset_class(options.dataset)
     picture: Callable[[int, int], Image.Image]
 
-    if hasattr(cls, "list_images"):
+    from domainbed_drm.datasets.base import as_domain
+    from domainbed_drm.datasets.images.domain import ImageDataset
+    from domainbed_drm.runtime.randomness import side_stream
+
+    if issubclass(cls, ImageDataset):
         index = cls.list_images(options.data_dir)
         names, classes = [files.name for files in index.domains], index.classes
         labels, ignored = [files.labels for files in index.domains], index.ignored
@@ -52,10 +55,11 @@ def check_dataset(argv: Sequence[str]) -> int:
             dataset = cls(options.data_dir, range(len(info.domains)), default_hparams("ERM", options.dataset))
         names, ignored, paths = list(info.domains), [], []
         classes = getattr(dataset, "classes", ()) or [str(label) for label in range(dataset.num_classes)]
-        labels = [_labels_of(dataset[domain]) for domain in range(len(names))]
+        domains = [as_domain(dataset[domain]) for domain in range(len(names))]
+        labels = [domain.labels_at(np.arange(len(domain))) for domain in domains]
 
         def picture(domain: int, sample: int) -> Image.Image:
-            return _as_picture(dataset[domain][sample][0])
+            return _as_picture(domains[domain][sample][0])
 
     counts = np.stack([np.bincount(own, minlength=len(classes)) for own in labels], axis=1)
     rows = [[name, *row, row.sum()] for name, row in zip([*classes, "all"], [*counts, counts.sum(axis=0)], strict=True)]
@@ -72,12 +76,6 @@ def check_dataset(argv: Sequence[str]) -> int:
         _contact_sheet(names, classes, labels, picture).save(sheet)
         print(f"\nContact sheet: {sheet}")
     return 1 if faults else 0
-
-
-def _labels_of(domain: Any) -> np.ndarray:
-    if hasattr(domain, "labels"):
-        return np.asarray(domain.labels)
-    return np.array([int(domain[sample][1]) for sample in range(len(domain))], dtype=int)
 
 
 def _as_picture(x: Any) -> Image.Image:

@@ -9,14 +9,14 @@ import numpy as np
 from tabulate import tabulate
 
 from domainbed_drm.cli.parsing import Parser
-from domainbed_drm.cli.run_flags import add_plugin_flag
+from domainbed_drm.core.catalogue import DatasetInfo
+from domainbed_drm.core.errors import unknown
+from domainbed_drm.core.hparams import Hparam, declared_hparams
+from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.registry import ALGORITHMS, DATASETS, REGISTRIES, dataset_info, is_own_data
+from domainbed_drm.core.search import space_of
+from domainbed_drm.core.seeding import plain
 from domainbed_drm.datasets import get_dataset_class
-from domainbed_drm.datasets.catalogue import DatasetInfo, dataset_info, is_own_data
-from domainbed_drm.errors import unknown
-from domainbed_drm.hparams import Hparam, space_of
-from domainbed_drm.plugins import load_plugins
-from domainbed_drm.registry import ALGORITHMS, DATASETS, REGISTRIES
-from domainbed_drm.seeding import plain
 
 _DRAWS = 2000
 _MOST_CHOICES = 6
@@ -26,7 +26,7 @@ def list_entries(argv: Sequence[str]) -> int:
     parser = Parser("python -m domainbed_drm list", __doc__)
     parser.add_argument("what", nargs="?", metavar="KIND_OR_NAME", help=f"{', '.join(REGISTRIES)}, or one entry's name")
     parser.add_argument("--dataset", metavar="NAME", help="show an algorithm's search space on this dataset")
-    add_plugin_flag(parser)
+    parser.add_run_options("plugin")
     options = parser.read(argv)
     load_plugins(options.plugin or ())
     what = options.what
@@ -40,7 +40,10 @@ def list_entries(argv: Sequence[str]) -> int:
         entries = [registry[what] for registry in REGISTRIES.values() if what in registry]
         if not entries:
             raise unknown("name", what, [*REGISTRIES, *(name for names in REGISTRIES.values() for name in names)])
-        print("\n".join(f"{what}: {_summary(entry)}" for entry in entries))
+        for entry in entries:
+            print(f"{what}: {_summary(entry)}")
+            if declared := declared_hparams(entry):
+                print(_space_table({"": declared}))
     return 0
 
 

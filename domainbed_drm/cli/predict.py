@@ -7,17 +7,17 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from domainbed_drm.cli.parsing import Parser, Value, json_object, path
-from domainbed_drm.cli.run_flags import add_device_flag, add_plugin_flag
-from domainbed_drm.datasets.catalogue import CATALOGUE, DatasetInfo
-from domainbed_drm.datasets.folders import FolderScan
-from domainbed_drm.errors import InputError, note
-from domainbed_drm.escaping import guard_formula
-from domainbed_drm.hparams import space_of
-from domainbed_drm.plugins import load_plugins
-from domainbed_drm.progress import Progress
-from domainbed_drm.registry import ALGORITHMS
-from domainbed_drm.variants import SCOPES
+from domainbed_drm.cli.parsing import Parser
+from domainbed_drm.core.catalogue import CATALOGUE, DatasetInfo
+from domainbed_drm.core.console import progress_bar
+from domainbed_drm.core.errors import InputError, note
+from domainbed_drm.core.options import JSON, PATH, Value
+from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.registry import ALGORITHMS
+from domainbed_drm.core.search import space_of
+from domainbed_drm.core.variants import SCOPES
+from domainbed_drm.datasets.images.folders import FolderScan
+from domainbed_drm.results.escaping import guard_formula
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,15 +28,14 @@ _CHANGEABLE = ("drm_selector", "drm_scope", "drm_gamma", "drm_group_size", "back
 def _parser() -> Parser:
     parser = Parser("python -m domainbed_drm predict", __doc__)
     add = parser.add_argument
-    add("images", nargs="+", type=path, metavar="IMAGE_OR_FOLDER")
-    add("--model", type=path, required=True, metavar="FILE", help="a run's model.pkl")
+    add("images", nargs="+", type=PATH, metavar="IMAGE_OR_FOLDER")
+    add("--model", type=PATH, required=True, metavar="FILE", help="a run's model.pkl")
     add("--selector", "--drm_selector", dest="drm_selector", metavar="NAME", help="pem, csm, l2sm, nnm or a plugin's")
     add("--scope", "--drm_scope", dest="drm_scope", choices=SCOPES, help="batch needs images of one domain")
     gamma = Value(float, "a number of at least 0, or inf", lambda value: 0 <= value <= math.inf)
     add("--gamma", "--drm_gamma", dest="drm_gamma", type=gamma, metavar="G", help="0 is uniform, and inf one head")
-    add("--hparams", type=json_object, metavar="JSON", help=f"any of {', '.join(_CHANGEABLE)}")
-    add_device_flag(parser)
-    add_plugin_flag(parser)
+    add("--hparams", type=JSON, metavar="JSON", help=f"any of {', '.join(_CHANGEABLE)}")
+    parser.add_run_options("device", "plugin")
     return parser
 
 
@@ -47,19 +46,20 @@ def predict(argv: Sequence[str]) -> int:
 
     import torch
 
-    from domainbed_drm.algorithms.weighting import combine
-    from domainbed_drm.datasets.decoding import refuse_faulty
-    from domainbed_drm.training.device import choose_device
+    from domainbed_drm.algorithms.drm import DRM
+    from domainbed_drm.algorithms.drm.weighting import combine
+    from domainbed_drm.datasets.images.decoding import refuse_faulty
+    from domainbed_drm.runtime.device import choose_device
     from domainbed_drm.training.model_file import build_model, read_model_file
 
     saved, device = read_model_file(options.model), choose_device(options.device or "auto")
     flags = {name: value for name in _CHANGEABLE if (value := getattr(options, name, None)) is not None}
-    model: Any = build_model(saved, device, _changes(saved, (options.hparams or {}) | flags))
+    model = build_model(saved, device, _changes(saved, (options.hparams or {}) | flags))
     load = _image_loader(saved)
     refuse_faulty(files)
 
     heads: list[str] = []
-    if hasattr(model, "weigh_heads"):
+    if isinstance(model, DRM):
         heads = saved["sources"] + ["pooled"] * (len(model.heads) - len(saved["sources"]))
         if model.choice.scope == "batch":
             note(
@@ -68,11 +68,11 @@ def predict(argv: Sequence[str]) -> int:
             )
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["path", "class", "confidence", *(f"weight_{head}" for head in heads)])
-    size = model.eval_batch_size(64) if hasattr(model, "eval_batch_size") else 64
-    with torch.no_grad(), Progress(len(files), "image") as progress:
+    size = model.eval_batch_size(64)
+    with torch.no_grad(), progress_bar(len(files), "image") as progress:
         for batch in (files[start : start + size] for start in range(0, len(files), size)):
             x = torch.stack([load(file) for file in batch]).to(device)
-            if heads:
+            if isinstance(model, DRM):
                 head_logits, weights = model.weigh_heads(x)
                 logits = combine(head_logits, weights) if model.predicts_by_weights else model.predict(x)
             else:
@@ -83,7 +83,7 @@ def predict(argv: Sequence[str]) -> int:
             ):
                 numbers = (f"{number:.6f}" for number in (confidence, *own))
                 writer.writerow([guard_formula(file), guard_formula(saved["classes"][label]), *numbers])
-            progress.advance(len(batch))
+            progress.update(len(batch))
     return 0
 
 
@@ -116,8 +116,8 @@ def _image_loader(saved: Mapping[str, Any]) -> Callable[[str], "Tensor"]:
     """Prepares a file as the model's held-out images were prepared."""
     import torch
 
-    from domainbed_drm.datasets.decoding import decode
-    from domainbed_drm.datasets.images import Preprocessing, channels_first
+    from domainbed_drm.datasets.images.decoding import decode
+    from domainbed_drm.datasets.images.domain import Preprocessing, channels_first
 
     dataset = saved["args"]["dataset"]
     if saved["preprocessing"]:

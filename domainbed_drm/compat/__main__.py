@@ -7,7 +7,7 @@ from contextlib import redirect_stderr
 
 from domainbed_drm.cli.parsing import Parser, run_command
 from domainbed_drm.compat import install
-from domainbed_drm.errors import unknown
+from domainbed_drm.core.errors import unknown
 
 SCRIPTS = ("train", "sweep", "collect_results")
 

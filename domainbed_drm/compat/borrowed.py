@@ -6,16 +6,17 @@ from typing import Any
 
 from domainbed_drm.algorithms.base import Algorithm
 from domainbed_drm.compat.clone import domainbed_module, known_as
-from domainbed_drm.datasets.catalogue import DatasetInfo
-from domainbed_drm.errors import InputError, unknown
-from domainbed_drm.hparams import Hparam, Hparams, SearchSpace
+from domainbed_drm.core.catalogue import DatasetInfo
+from domainbed_drm.core.errors import InputError, unknown
+from domainbed_drm.core.hparams import Hparam, Hparams
+from domainbed_drm.core.search import SearchSpace
+from domainbed_drm.core.seeding import plain
 from domainbed_drm.networks.backbone import refuse_contradictions
-from domainbed_drm.seeding import plain
 
 # Ours, so that one table compares like with like.
 _OUR_DEFAULTS = ("resnet50_augmix", "freeze_bn")
-# DomainBed builds its own networks, so these can't differ from their defaults.
-_NOT_HONOURED = ("backbone", "backbone_weights", "freeze_backbone", "image_size")
+# DomainBed builds its own networks and optimizers, so these can't differ from their defaults.
+_NOT_HONOURED = ("backbone", "backbone_weights", "freeze_backbone", "image_size", "optimizer")
 _SAMPLE_SEEDS = 200
 
 
@@ -48,11 +49,14 @@ class BorrowedSpace(SearchSpace):
 
     def _refuse(self, default: Any, value: Any) -> None:
         if value not in (default, "auto"):
-            raise ValueError(f"{self.cls.__name__} can't honour it, since DomainBed builds its own networks")
+            raise ValueError(
+                f"{self.cls.__name__} can't honour it, since DomainBed builds its own networks and optimizers"
+            )
 
 
 @cache
-def borrowed_algorithm(name: str) -> type:
+def borrowed_algorithm(reference: str) -> type:
+    name = reference.removeprefix("domainbed:")
     algorithms = domainbed_module("algorithms")
     base = algorithms.Algorithm
     known = [n for n, value in vars(algorithms).items() if isinstance(value, type) and issubclass(value, base)]

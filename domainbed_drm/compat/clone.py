@@ -4,9 +4,9 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from domainbed_drm.datasets.catalogue import CATALOGUE, DatasetInfo
+from domainbed_drm.core.catalogue import CATALOGUE, DatasetInfo
+from domainbed_drm.core.errors import InputError, describe
 from domainbed_drm.datasets.wilds import without_version_check
-from domainbed_drm.errors import InputError, describe
 
 
 def domainbed_module(name: str) -> Any:
@@ -19,7 +19,7 @@ def domainbed_module(name: str) -> Any:
         with without_version_check():
             return import_module(f"domainbed.{name}")
     except ImportError as error:
-        hint = ". It needs our 'wilds' extra: pip install -e '.[wilds]'" * ("wilds" in str(error))
+        hint = ". It needs our 'wilds' extra: pip install -e '.[wilds]'" * (error.name == "wilds")
         raise InputError(f"DomainBed's {name} can't be imported: {describe(error)}{hint}") from error
 
 

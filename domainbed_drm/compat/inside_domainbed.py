@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from typing import Any
 
-from domainbed_drm.datasets.catalogue import CATALOGUE, DatasetInfo, dataset_info
-from domainbed_drm.errors import InputError
-from domainbed_drm.hparams import declared_hparams, space_of
-from domainbed_drm.plugins import load_plugins
-from domainbed_drm.registry import ALGORITHMS, DATASETS
+from domainbed_drm.core.catalogue import CATALOGUE, DatasetInfo
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.hparams import declared_hparams
+from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.registry import ALGORITHMS, DATASETS, dataset_info
+from domainbed_drm.core.search import space_of
 
 _added: dict[str, set[str]] = {"algorithms": set(), "datasets": set()}
 _plugins: dict[str, None] = {}
@@ -58,8 +59,12 @@ def _for_domainbeds_loop(cls: Any) -> type:
         return {name: float(value) for name, value in cls.update(self, minibatches, unlabeled).items()}
 
     def build(self: Any, input_shape: Any, num_classes: int, num_domains: int, hparams: Any) -> None:
+        from domainbed_drm.algorithms.building import takes_setup, trainable
+
         if hparams.get("vit"):
             raise InputError(f'{cls.__name__} has no "vit" option; name a model, as in "backbone": "timm/NAME"')
+        if takes_setup(trainable(cls)):
+            raise InputError(f"{cls.__name__} has a setup method, which DomainBed's loop never calls; use our train")
         cls.__init__(self, input_shape, num_classes, num_domains, hparams)
 
     return type(cls.__name__, (cls,), {"__init__": build, "update": update, "__doc__": cls.__doc__})

@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from domainbed_drm.datasets.catalogue import is_own_data
-from domainbed_drm.lazy import lazy_names, load
-from domainbed_drm.registry import DATASETS
+from domainbed_drm.core.lazy import lazy_names
+from domainbed_drm.core.registry import DATASETS
 
-_parts = lazy_names(__name__, {"base": ["MultipleDomainDataset", "TensorDomain"]})
+_parts = lazy_names(__name__, {"base": ["Domain", "MultipleDomainDataset", "TensorDomain"]})
 
 
 def get_dataset_class(dataset_name: str) -> Any:
     """The class of a registered name, of `folder:PATH` or of `manifest:FILE`."""
-    if is_own_data(dataset_name):
-        return load("datasets.images:own_dataset_class")(dataset_name)
     return DATASETS[dataset_name]
 
 

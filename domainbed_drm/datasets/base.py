@@ -1,14 +1,18 @@
-"""What a dataset is."""
+"""What a dataset is, and what each of its domains is."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset
 
-from domainbed_drm.datasets.catalogue import CATALOGUE, DatasetInfo
-from domainbed_drm.hparams import Hparam
+from domainbed_drm.core.catalogue import CATALOGUE, DatasetInfo
+from domainbed_drm.core.hparams import Hparam
+from domainbed_drm.runtime.randomness import side_stream
+
+Batch = tuple[Tensor, Tensor]
 
 
 class MultipleDomainDataset:
@@ -30,11 +34,8 @@ class MultipleDomainDataset:
         if catalogued:
             cls.NAME = cls.__name__
             info = CATALOGUE[cls.NAME]
-            cls.ENVIRONMENTS, cls.SMALL_IMAGES, cls.HPARAMS = (
-                list(info.domains),
-                info.small_images,
-                dict(info.hparams),
-            )
+            cls.ENVIRONMENTS, cls.SMALL_IMAGES = list(info.domains), info.small_images
+            cls.HPARAMS = dict(info.hparams)
             cls.N_STEPS, cls.CHECKPOINT_FREQ = info.steps, info.checkpoint_freq
 
     def __getitem__(self, index: int) -> Any:
@@ -44,7 +45,32 @@ class MultipleDomainDataset:
         return len(self.datasets)
 
 
-class TensorDomain(Dataset[tuple[Tensor, Tensor]]):
+class Domain(Dataset[Any]):
+    """One domain's samples. They are read as they are stored, and `to_input` finishes whole batches on the device."""
+
+    augments_batches = False
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def in_memory(self) -> Batch | None:
+        """All stored inputs and labels, unless reading a sample runs code of its own."""
+        return None
+
+    def read_stored(self, index: int) -> tuple[Any, Any]:
+        return self[index]
+
+    def to_input(self, stored: Tensor) -> Tensor:
+        return stored
+
+    def labels_at(self, indices: np.ndarray) -> np.ndarray:
+        if stored := self.in_memory():
+            return stored[1].long().numpy()[indices]
+        with side_stream(0):
+            return np.array([int(self[index][1]) for index in indices.tolist()], dtype=int)
+
+
+class TensorDomain(Domain):
     """A domain that is held in memory. uint8 inputs stay so until a batch is made, and are then scaled to [0, 1]."""
 
     def __init__(self, inputs: Tensor, labels: Tensor):
@@ -57,6 +83,34 @@ class TensorDomain(Dataset[tuple[Tensor, Tensor]]):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         return self.to_input(self.inputs[index]), self.labels[index]
 
+    def in_memory(self) -> Batch | None:
+        return (self.inputs, self.labels) if type(self).__getitem__ is TensorDomain.__getitem__ else None
+
     @staticmethod
     def to_input(stored: Tensor) -> Tensor:
         return stored.float().div_(255) if stored.dtype == torch.uint8 else stored
+
+
+class _TorchDomain(Domain):
+    """Any torch dataset of (input, label) pairs."""
+
+    def __init__(self, dataset: Any):
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def in_memory(self) -> Batch | None:
+        is_plain = type(self.dataset).__getitem__ is TensorDataset.__getitem__
+        return self.dataset.tensors if is_plain and len(self.dataset.tensors) == 2 else None
+
+    def labels_at(self, indices: np.ndarray) -> np.ndarray:
+        targets = getattr(self.dataset, "targets", None)  # torchvision's name, which spares reading each sample
+        return super().labels_at(indices) if targets is None else np.asarray(targets)[indices]
+
+
+def as_domain(dataset: Any) -> Domain:
+    return dataset if isinstance(dataset, Domain) else _TorchDomain(dataset)

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from domainbed_drm.core.warm import kept_warm
 from domainbed_drm.datasets.base import MultipleDomainDataset
 from domainbed_drm.datasets.mnist import COLOUR_NOISE, coloured, deal
-from domainbed_drm.warm import kept_warm
 
 _SHIFTS = list(product((-1, 0, 1), repeat=2))
 

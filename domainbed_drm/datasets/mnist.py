@@ -13,10 +13,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from domainbed_drm.core.errors import InputError, log
+from domainbed_drm.core.warm import kept_warm
 from domainbed_drm.datasets.base import MultipleDomainDataset, TensorDomain
-from domainbed_drm.datasets.layouts import download_hint
-from domainbed_drm.errors import InputError, log
-from domainbed_drm.warm import kept_warm
+from domainbed_drm.datasets.images.layouts import MissingData
 
 # Each file's shape, and the CRC-32 of its unzipped bytes.
 MNIST_FILES = {
@@ -38,10 +38,8 @@ def read_mnist(root: str) -> tuple[Tensor, Tensor]:
         if any(len(images) != len(digits) for images, digits in (arrays[:2], arrays[2:])):
             raise InputError(f"{folder} is damaged (its images and labels differ in number)")
     except InputError as error:
-        raise InputError(
-            f"{error}. MNIST is expected in {folder} as {', '.join(MNIST_FILES)}, zipped (.gz) or not. "
-            + download_hint("MNIST", root)
-        ) from error
+        expected = f"MNIST is expected in {folder} as {', '.join(MNIST_FILES)}, zipped (.gz) or not"
+        raise MissingData(f"{error}. {expected}", "MNIST", root) from error
     images, digits = np.concatenate(arrays[0::2]), np.concatenate(arrays[1::2])
     if len(images) != 70000:
         log.warning("%s has %d of MNIST's 70,000 images, so results aren't comparable", folder, len(images))

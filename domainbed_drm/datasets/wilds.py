@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from domainbed_drm.datasets.catalogue import CATALOGUE
-from domainbed_drm.datasets.images import Benchmark
-from domainbed_drm.datasets.index import DomainFiles, ImageIndex
-from domainbed_drm.datasets.layouts import LAYOUTS, WILDS_FILES, download_hint
-from domainbed_drm.errors import InputError, describe, import_extra
-from domainbed_drm.warm import kept_warm
+from domainbed_drm.core.catalogue import CATALOGUE, LAYOUTS
+from domainbed_drm.core.errors import InputError, describe, import_extra
+from domainbed_drm.core.warm import kept_warm
+from domainbed_drm.datasets.images.benchmarks import Benchmark
+from domainbed_drm.datasets.images.index import DomainFiles, ImageIndex
+from domainbed_drm.datasets.images.layouts import MissingData
 
 
 @contextmanager
@@ -65,12 +65,11 @@ def _fmow(data_dir: str) -> tuple[Any, str, Sequence[str], Sequence[str]]:
 @kept_warm
 def list_wilds(name: str, data_dir: str) -> ImageIndex:
     root = os.path.join(data_dir, LAYOUTS[name].folder)
-    for entry in WILDS_FILES[name]:
+    needed = LAYOUTS[name].wilds_files
+    for entry in needed:
         if not os.path.exists(os.path.join(root, entry)):
-            raise InputError(
-                f"{root}/{entry} is missing. {name} is expected in {root} as {', '.join(WILDS_FILES[name])}. "
-                + download_hint(name, data_dir)
-            )
+            expected = f"{name} is expected in {root} as {', '.join(needed)}"
+            raise MissingData(f"{root}/{entry} is missing. {expected}", name, data_dir)
     try:
         with without_version_check(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")

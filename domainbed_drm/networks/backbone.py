@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from domainbed_drm.errors import InputError, unknown
+from domainbed_drm.core.errors import InputError, unknown
 
 FROM_SCRATCH = ("cnn", "mlp")
 RANDOM_WEIGHTS = "random"

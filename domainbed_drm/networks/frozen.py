@@ -5,12 +5,12 @@ import hashlib
 import torch
 from torch import Tensor, nn
 
-from domainbed_drm.errors import InputError
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.warm import kept_warm
 from domainbed_drm.networks.backbone import Backbone
 from domainbed_drm.networks.encoder import Encoder
 from domainbed_drm.networks.pretrained import PretrainedEncoder
-from domainbed_drm.randomness import side_stream
-from domainbed_drm.warm import kept_warm
+from domainbed_drm.runtime.randomness import side_stream
 
 
 class FrozenBackbone:

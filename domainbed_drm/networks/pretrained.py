@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from domainbed_drm.errors import InputError, abridged, describe
+from domainbed_drm.core.errors import InputError, abridged, describe
 from domainbed_drm.networks.backbone import RANDOM_WEIGHTS, Backbone, timm_config
 from domainbed_drm.networks.encoder import Encoder
 

@@ -48,9 +48,13 @@ def mean_of_cells(cells: Sequence[Cell | None]) -> Cell | None:
     return Cell(mean, None, min(cell.n_trials or 0 for cell in present), any(cell.diverged for cell in present))
 
 
+def whole_trials(by_domain: Sequence[Mapping[int, object]]) -> list[int]:
+    return [trial for trial in by_domain[0] if all(trial in by_trial for by_trial in by_domain)]
+
+
 def average_within_trials(by_domain: Sequence[Mapping[int, Selected]], measure: Measure = test_accuracy) -> Cell | None:
     """Over the trials that have every domain."""
-    trials = [trial for trial in by_domain[0] if all(trial in by_trial for by_trial in by_domain)]
+    trials = whole_trials(by_domain)
     if not trials:
         return None
     averages = [float(np.mean([measure(by_trial[trial]) for by_trial in by_domain])) for trial in trials]

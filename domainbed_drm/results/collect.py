@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from domainbed_drm.errors import InputError, counted, log, note, recording_warnings
-from domainbed_drm.files import atomic_writer, check_output_file, check_writable, make_folder
-from domainbed_drm.records import RESULTS
+from domainbed_drm.core.errors import InputError, counted, log, note, recording_warnings
+from domainbed_drm.core.files import atomic_writer, check_output_file, check_writable, make_folder
+from domainbed_drm.core.records import RESULTS
 from domainbed_drm.results.experiments import Experiment, group_runs
 from domainbed_drm.results.inputs import stored_runs
 from domainbed_drm.results.loading import load_runs
@@ -82,9 +82,9 @@ def _write_figures_and_report(
     page: str | Path | None,
 ) -> None:
     # matplotlib's import takes longer than most sweeps' tables.
-    from domainbed_drm.plotting import save_figure
     from domainbed_drm.results.figures import draw_figures
     from domainbed_drm.results.page import html_page
+    from domainbed_drm.results.plotting import save_figure
 
     figures = list(draw_figures(experiments, request.rules))
     if folder:

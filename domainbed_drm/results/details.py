@@ -1,12 +1,13 @@
 """What a run's records hold beyond accuracies. It is read only for the tables and figures that need it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from domainbed_drm.records import Record
+from domainbed_drm.core.identity import ADD_ONS
+from domainbed_drm.core.records import Record
 
 _LASTING = ("args", "hparams", "versions", "plugins", "format_version", "n_parameters", "inference_time")
 
@@ -32,6 +33,14 @@ class Details:
             _numbers(record.get("step_time") for record in records),
             {name: diagnostic(name) for name in records[-1].get("diagnostics", {})},
         )
+
+    def joined_with(self, other: "Details") -> "Details":
+        """As of one run with the hooks and adapters of both."""
+        if not self.last:
+            return self
+        ours, theirs = self.last["args"], other.last["args"]
+        args = ours | {name: sorted({*ours.get(name, ()), *theirs.get(name, ())}) for name in (*ADD_ONS, "plugin")}
+        return replace(self, last=self.last | {"args": args, "hparams": other.last["hparams"] | self.last["hparams"]})
 
 
 NO_DETAILS = Details({}, np.empty(0), np.empty(0), {})

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 
-from domainbed_drm.datasets.catalogue import CATALOGUE
-from domainbed_drm.errors import abridged, counted, log
-from domainbed_drm.registry import ALGORITHMS
+import numpy as np
+
+from domainbed_drm.core.errors import abridged, counted, log
+from domainbed_drm.core.identity import Setting, describe_setting, differing_keys, hparam_key
+from domainbed_drm.core.registry import ALGORITHMS, DATASETS
+from domainbed_drm.core.seeding import run_seed
+from domainbed_drm.core.variants import Variant, merge_variants
 from domainbed_drm.results.loading import RunScores
-from domainbed_drm.seeding import run_seed
-from domainbed_drm.settings import Setting, describe_setting, differing_keys, hparam_key
-from domainbed_drm.variants import variant_order
 
 Slot = tuple[tuple[int, ...], int, int]  # held-out domains, trial, draw
 
@@ -43,9 +44,22 @@ class Experiment:
         return sorted({draw for _, _, draw in self.begun})
 
     @cached_property
+    def described(self) -> dict[str, Variant]:
+        """The variants of all its runs, by name, in the order of the tables."""
+        descriptions = _distinct_descriptions(self.runs.values())
+        descriptions.sort(key=lambda variants: (-len(variants), [variant.name for variant in variants]))
+        return merge_variants([*descriptions, [Variant("")]])
+
+    @cached_property
     def variants(self) -> list[str]:
-        names = {name for variants in {run.variants for run in self.runs.values()} for name in variants}
-        return sorted(names | {""}, key=variant_order)
+        """The names of those that were scored."""
+        return [name for name, variant in self.described.items() if not variant.picks_from]
+
+    @cached_property
+    def incomparable(self) -> set[str]:
+        """The variants for which the runs that hold out pairs can't validate."""
+        pairs = (run for run in self.runs.values() if len(run.test_envs) == 2)
+        return {v.name for variants in _distinct_descriptions(pairs) for v in variants if not v.comparable}
 
     def holds_out(self, count: int) -> bool:
         return any(len(test_envs) == count for test_envs, _, _ in self.begun)
@@ -57,6 +71,10 @@ class Experiment:
             for test_envs, trial, draw in product(held_out, self.trials, self.draws)
             if (test_envs, trial, draw) not in self.runs
         ]
+
+
+def _distinct_descriptions(runs: Iterable[RunScores]) -> list[tuple[Variant, ...]]:
+    return list({id(run.described): run.described for run in runs}.values())
 
 
 def group_runs(runs: Sequence[RunScores], unrecorded: Sequence[str], include_incomplete: bool) -> list[Experiment]:
@@ -82,16 +100,7 @@ def group_runs(runs: Sequence[RunScores], unrecorded: Sequence[str], include_inc
     if cut := [run.path for run in runs if not run.has_last_step]:
         log.warning("the oracle leaves out runs whose last record is damaged: %s", abridged(cut, 20))
 
-    order = list(CATALOGUE)
-    return sorted(
-        experiments,
-        key=lambda e: (
-            order.index(e.dataset) if e.dataset in CATALOGUE else len(order),
-            e.dataset,
-            ALGORITHMS.rank(e.algorithm),
-            e.label,
-        ),
-    )
+    return sorted(experiments, key=lambda e: (DATASETS.rank(e.dataset), ALGORITHMS.rank(e.algorithm), e.label))
 
 
 def by_dataset(experiments: Sequence[Experiment]) -> list[list[Experiment]]:
@@ -130,10 +139,13 @@ def _experiments_of(runs: list[RunScores], include_incomplete: bool) -> list[Exp
             experiments[seed].hparam_names = run.hparam_names
         experiment = experiments[seed]
         experiment.begun.add(_slot(run))
-        if _slot(run) in experiment.runs:
-            repeated += [run.path] * run.finished
-        elif run.finished or include_incomplete:
-            experiment.runs[_slot(run)] = run
+        if not (run.finished or include_incomplete):
+            continue
+        first = experiment.runs.setdefault(_slot(run), run)
+        if first.add_ons != run.add_ons and np.array_equal(first.steps, run.steps):
+            experiment.runs[_slot(run)] = first.joined_with(run)
+        elif first is not run and run.finished:
+            repeated.append(run.path)
     if repeated:
         log.warning("counted once %s that came twice: %s", counted(len(repeated), "run"), abridged(repeated))
     return list(experiments.values())

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from domainbed_drm.errors import InputError, describe, log
-from domainbed_drm.records import DONE, RESULTS, StoredRun, read_records
+from domainbed_drm.core.errors import InputError, describe, log
+from domainbed_drm.core.records import DONE, RESULTS, StoredRun, read_records
 from domainbed_drm.results.pack import read_pack
 
 

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from domainbed_drm.datasets.catalogue import CATALOGUE
-from domainbed_drm.errors import InputError, describe, log
-from domainbed_drm.records import RESULTS, Record, StoredRun, accuracy_key
+from domainbed_drm.core.catalogue import CATALOGUE
+from domainbed_drm.core.errors import InputError, describe, log
+from domainbed_drm.core.identity import ADD_ONS, Setting, hparam_key, setting_of
+from domainbed_drm.core.records import RESULTS, Record, StoredRun, accuracy_key
+from domainbed_drm.core.variant_reading import variants_of
+from domainbed_drm.core.variants import Variant, merge_variants
 from domainbed_drm.results.details import NO_DETAILS, Details
 from domainbed_drm.results.inputs import stored_runs
-from domainbed_drm.settings import Setting, hparam_key, setting_of
 
 IN, OUT = 0, 1
 
@@ -28,9 +30,11 @@ class RunScores:
     draw: int
     seed: int | None
     setting: Setting
+    add_ons: tuple[tuple[str, ...], ...]  # its hooks, and its adapters
     domains: tuple[str, ...]
     steps: np.ndarray
     variants: tuple[str, ...]  # "" first, for the algorithm's own predict
+    described: tuple[Variant, ...]  # those, and any that selection picks from them
     accuracies: np.ndarray  # (variant, step, domain, IN or OUT), NaN where not scored
     predict_variant: str
     hparam_names: frozenset[str]
@@ -43,6 +47,17 @@ class RunScores:
     @property
     def sources(self) -> list[int]:
         return [domain for domain in range(len(self.domains)) if domain not in self.test_envs]
+
+    def joined_with(self, other: "RunScores") -> "RunScores":
+        """With the further variants of the same run under other hooks or adapters."""
+        rows = [row for row, name in enumerate(other.variants) if name not in self.variants]
+        return replace(
+            self,
+            variants=(*self.variants, *(other.variants[row] for row in rows)),
+            described=tuple(merge_variants([self.described, other.described]).values()),
+            accuracies=np.concatenate([self.accuracies, other.accuracies[rows]]),
+            details=self.details.joined_with(other.details),
+        )
 
 
 def load_runs(inputs: Sequence[str | Path], details: bool = False) -> tuple[list[RunScores], list[str]]:
@@ -98,9 +113,10 @@ def _scores(stored: StoredRun, records: list[Record], is_shared: bool, details: 
         raise ValueError(f"test_envs {args['test_envs']} is out of range")
 
     keys = [accuracy_key(domain, part) for domain in range(len(domains)) for part in ("in", "out")]
-    # A variant that only some records have could not be selected as the others are.
-    variants = [name for name in last.get("variants") or () if all(name in r["variants"] for r in records)]
-    tables = [records, *([record["variants"][name] for record in records] for name in variants)]
+    variants = _variant_names(records)
+    tables = [records]
+    for name in variants:
+        tables.append([record["variants"].get(name, {}) for record in records])
     accuracies = np.array([[list(map(scores.get, keys)) for scores in table] for table in tables], dtype=float)
 
     setting = setting_of(args) | ({"data": args["dataset_digest"][:8]} if args.get("dataset_digest") else {})
@@ -116,9 +132,11 @@ def _scores(stored: StoredRun, records: list[Record], is_shared: bool, details: 
         draw=int(args["hparams_seed"]),
         seed=args.get("seed"),
         setting=setting,
+        add_ons=tuple(tuple(args.get(name) or ()) for name in ADD_ONS),
         domains=domains,
         steps=np.array([record["step"] for record in records]),
         variants=("", *variants),
+        described=variants_of(last | {"variants": variants}, len(domains) - len(test_envs)),
         accuracies=accuracies.reshape(len(tables), len(records), len(domains), 2),
         predict_variant=last.get("predict_variant", ""),
         hparam_names=_one_copy(frozenset(last.get("hparams") or ())),
@@ -128,6 +146,13 @@ def _scores(stored: StoredRun, records: list[Record], is_shared: bool, details: 
         single_source=bool(args.get("single_source")),
         details=Details.of(records, len(domains)) if details else NO_DETAILS,
     )
+
+
+def _variant_names(records: list[Record]) -> list[str]:
+    names = list(records[-1].get("variants") or ())
+    if names and records[-1].get("format_version", 1) == 1:  # a hook's model may come late; these never did
+        return [name for name in names if all(name in record["variants"] for record in records)]
+    return names
 
 
 @cache

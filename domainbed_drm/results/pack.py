@@ -5,9 +5,9 @@ import lzma
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from domainbed_drm.errors import InputError
-from domainbed_drm.files import atomic_writer
-from domainbed_drm.records import FORMAT_VERSION, StoredRun, check_version, is_record, strict
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.files import atomic_writer
+from domainbed_drm.core.records import FORMAT_VERSION, StoredRun, check_version, is_record, strict
 
 FORMAT = "domainbed_drm.pack"
 MAX_RUN_MB = 256

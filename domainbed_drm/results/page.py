@@ -2,19 +2,20 @@
 
 import base64
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from html import escape
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from domainbed_drm import __version__
-from domainbed_drm.errors import InputError, counted, note
-from domainbed_drm.plotting import Drawing
+from domainbed_drm.core.errors import InputError, counted, note
+from domainbed_drm.core.identity import describe_setting
 from domainbed_drm.results.experiments import Experiment
-from domainbed_drm.results.rendering import as_html
+from domainbed_drm.results.plotting import Drawing
+from domainbed_drm.results.rendering import render_template
 from domainbed_drm.results.report import Report, Request, Table
 from domainbed_drm.results.rows import name_of
 from domainbed_drm.results.tables import TABLES, default_reports
-from domainbed_drm.settings import describe_setting
 
 _SECTIONS = {
     "train_test": "Source and test accuracy",
@@ -24,17 +25,19 @@ _SECTIONS = {
     "hparams": "Selected runs",
 }
 _FOLDED = ("selectors", "hparams")  # they run to many screens
-_STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 76rem; margin: 2rem auto;
-       padding: 0 1rem; overflow-wrap: break-word }
-h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc } h3 { font-size: 1rem; margin: 1.8rem 0 .4rem }
-nav a { margin-right: 1rem; display: inline-block } summary { cursor: pointer } .wide, pre { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; border-block: 2px solid #333 }
-th, td { padding: .2rem .6rem; text-align: left } td { white-space: nowrap } th { border-bottom: 1px solid #333 }
-tbody tr:nth-child(even), pre { background: #f3f3f3 } pre { padding: .6rem }
-.note, figcaption { font-size: .85rem; color: #444; margin: .25rem 0 } figure { margin: 2rem 0 }
-img { max-width: 100%; max-height: 60rem }
-"""
+
+
+@dataclass
+class _Section:
+    heading: str
+    facts: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    figures: Sequence[tuple[str, str]] = ()  # a caption, and a PNG in base 64
+    is_folded: bool = False
+
+    @property
+    def anchor(self) -> str:
+        return self.heading.lower().replace(" ", "-")
 
 
 def html_page(
@@ -45,54 +48,29 @@ def html_page(
     warnings: Sequence[str],
 ) -> str:
     reports = default_reports(experiments, request)
-    sections = {"Accuracy": _tables(reports)}
+    sections = [_Section("Accuracy", tables=_filled(reports))]
     for name, heading in _SECTIONS.items():
         try:
             reports.append(TABLES[name](experiments, request))
         except InputError as error:  # a sweep without ERM, or without DRM, has no such table
             note("the report has no %s table: %s", name, error)
             continue
-        if content := _tables(reports[-1:]):
-            sections[heading] = f"<details><summary>Show</summary>{content}</details>" if name in _FOLDED else content
+        if tables := _filled(reports[-1:]):
+            sections.append(_Section(heading, tables=tables, is_folded=name in _FOLDED))
     if figures:
-        sections["Figures"] = "\n".join(map(_figure, figures))
-    all_warnings = dict.fromkeys([*warnings, *(warning for report in reports for warning in report.warnings)])
-    sections["Warnings"] = _listing(all_warnings) if all_warnings else "<p>None.</p>"
-    sections["Provenance"] = _provenance(experiments, inputs)
-
-    title = escape("Results on " + ", ".join(dict.fromkeys(experiment.dataset for experiment in experiments)))
-    ids = {heading: heading.lower().replace(" ", "-") for heading in sections}
-    return "\n".join(
-        [
-            '<!doctype html><html lang="en"><head><meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            '<meta http-equiv="Content-Security-Policy"',
-            """ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">""",
-            f'<link rel="icon" href="data:,"><title>{title}</title><style>{_STYLE}</style></head>',
-            f"<body><h1>{title}</h1>",
-            "<nav>" + "".join(f'<a href="#{ids[heading]}">{heading}</a>' for heading in sections) + "</nav>",
-            *(f'<h2 id="{ids[heading]}">{heading}</h2>\n{content}' for heading, content in sections.items()),
-            "</body></html>\n",
-        ]
-    )
+        images = [(figure.caption, base64.b64encode(figure.image("png")).decode()) for figure in figures]
+        sections.append(_Section("Figures", figures=images))
+    all_warnings = dict.fromkeys(chain(warnings, *(report.warnings for report in reports)))
+    sections += [_Section("Warnings", facts=list(all_warnings) or ["None."]), _provenance(experiments, inputs)]
+    title = "Results on " + ", ".join(dict.fromkeys(experiment.dataset for experiment in experiments))
+    return render_template("page.html", title=title, sections=sections)
 
 
-def _tables(reports: Sequence[Report]) -> str:
-    return as_html([table for report in reports for table in report.tables if table.rows])
+def _filled(reports: Sequence[Report]) -> list[Table]:
+    return [table for report in reports for table in report.tables if table.rows]
 
 
-def _figure(figure: Drawing) -> str:
-    data, caption = base64.b64encode(figure.image("png")).decode(), escape(figure.caption)
-    return (
-        f'<figure><img alt="{caption}" src="data:image/png;base64,{data}"><figcaption>{caption}</figcaption></figure>'
-    )
-
-
-def _listing(items: Iterable[str]) -> str:
-    return "<ul>" + "".join(f"<li>{escape(item)}</li>" for item in items) + "</ul>"
-
-
-def _provenance(experiments: Sequence[Experiment], inputs: Sequence[Path]) -> str:
+def _provenance(experiments: Sequence[Experiment], inputs: Sequence[Path]) -> _Section:
     software: Counter[str] = Counter()
     for last in (run.details.last for experiment in experiments for run in experiment.runs.values()):
         parts = [f"{name} {version}" for name, version in (last.get("versions") or {}).items()]
@@ -104,4 +82,4 @@ def _provenance(experiments: Sequence[Experiment], inputs: Sequence[Path]) -> st
     for e in experiments:
         sizes = [str(len(part)) for part in (e.runs, e.draws, e.trials)]
         table.rows.append([e.dataset, name_of(e), *sizes, describe_setting(e.setting, list(e.setting))])
-    return _listing(facts) + as_html([table])
+    return _Section("Provenance", facts, [table])

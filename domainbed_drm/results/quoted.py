@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from domainbed_drm.datasets.catalogue import CATALOGUE
+from domainbed_drm.core.catalogue import CATALOGUE
 from domainbed_drm.results.cells import Cell
 from domainbed_drm.results.rows import PRINTED_NAMES
 

@@ -1,6 +1,5 @@
 """Reports as text, Markdown, LaTeX, HTML, CSV and JSON. Names from users stay text in each."""
 
-import html
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -8,8 +7,8 @@ from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from domainbed_drm.escaping import escape_latex, escape_markdown, guard_formula, one_line
 from domainbed_drm.results.cells import Cell, Difference
+from domainbed_drm.results.escaping import escape_latex, escape_markdown, guard_formula, one_line
 from domainbed_drm.results.report import DIVERGED_MARK, Entry, Report, Table
 
 
@@ -35,17 +34,20 @@ class _Style:
 
 def as_text(tables: Sequence[Table]) -> str:
     style = _Style(one_line, "+/-", "simple")
-    blocks = (
-        [one_line(t.title), *[style.grid(t) for _ in t.rows[:1]], *map(one_line, t.notes + t.commands)] for t in tables
-    )
-    return "\n\n".join("\n".join(block) for block in blocks)
+    blocks = []
+    for table in tables:
+        grid = [style.grid(table)] if table.rows else []
+        blocks.append("\n".join([one_line(table.title), *grid, *map(one_line, table.notes + table.commands)]))
+    return "\n\n".join(blocks)
 
 
 def as_markdown(tables: Sequence[Table]) -> str:
     style = _Style(escape_markdown, "±", "github")
     blocks = []
     for table in tables:
-        blocks += [f"### {style.escape(table.title)}", *[style.grid(table) for _ in table.rows[:1]]]
+        blocks.append(f"### {style.escape(table.title)}")
+        if table.rows:
+            blocks.append(style.grid(table))
         blocks += map(style.escape, table.notes)
         if commands := "\n".join(map(one_line, table.commands)):
             fence = "```" + max(re.findall("`*", commands), key=len)
@@ -86,22 +88,24 @@ def as_latex(tables: Sequence[Table]) -> str:
 
 def as_html(tables: Sequence[Table]) -> str:
     """A part of a page."""
-    style = _Style(lambda text: html.escape(one_line(text)), "±", "unsafehtml")  # the cells come escaped
-    parts = []
-    for table in tables:
-        parts += [f"<h3>{style.escape(table.title)}</h3>", f'<div class="wide">{style.grid(table)}</div>']
-        parts += [f'<p class="note">{style.escape(note)}</p>' for note in table.notes]
-        parts += ["<pre>" + "\n".join(map(style.escape, table.commands)) + "</pre>"] * bool(table.commands)
-    return "\n".join(parts)
+    return render_template("tables.html", tables=tables)
+
+
+def render_template(name: str, **values: object) -> str:
+    from jinja2 import Environment, PackageLoader
+
+    templates = Environment(loader=PackageLoader(__package__), autoescape=True, trim_blocks=True)
+    templates.filters |= {"entry": _Style(one_line, "±", "").entry, "one_line": one_line}
+    return templates.get_template(name).render(values)
 
 
 def as_csv(report: Report) -> str:
     import pandas as pd  # its import takes longer than a small sweep's tables
 
     def field(value: object) -> object:
-        return (
-            json.dumps(value) if isinstance(value, dict) else guard_formula(value) if isinstance(value, str) else value
-        )
+        if isinstance(value, dict):
+            return json.dumps(value)
+        return guard_formula(value) if isinstance(value, str) else value
 
     rows = [[field(line[column]) for column in report.columns] for line in report.lines]
     frame = pd.DataFrame(rows, columns=list(report.columns), dtype=object)

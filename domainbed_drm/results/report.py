@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from domainbed_drm.results.cells import Cell
 from domainbed_drm.results.experiments import Experiment
@@ -10,7 +10,6 @@ from domainbed_drm.results.quoted import GivenRow
 from domainbed_drm.results.rows import (
     ORACLE_NOTE,
     TRANSDUCTIVE_MARK,
-    TRANSDUCTIVE_NOTE,
     Row,
     missing_notes,
     setting_notes,
@@ -32,6 +31,14 @@ class Request:
     quoted: bool = False
     baseline: str = "ERM"
     baseline_variant: str = ""
+
+
+class Shown(NamedTuple):
+    """A row of a table for reading."""
+
+    of: Row
+    entries: list[Entry]
+    title: str = ""  # where it isn't the row's own
 
 
 @dataclass
@@ -57,7 +64,8 @@ class Report:
             dict(zip(ROW_COLUMNS, (rule, e.dataset, e.algorithm, row.variant, e.label), strict=True)) | values
         )
         if row.is_transductive:
-            self.notes.append(f"{'Variants with -batch' if row.variant else e.name}: {TRANSDUCTIVE_NOTE}")
+            whose = "Variants with -batch" if row.described.is_by_group and not row.described.is_add_on else row.variant
+            self.notes.append(f"{whose if row.variant else e.name}: {row.transductive_note}")
 
     def add_cells(self, rule: str, row: Row, cells: Sequence[Cell | None], **more: str) -> None:
         for domain, cell in zip([*row.experiment.domains, AVERAGE], cells, strict=True):
@@ -77,25 +85,31 @@ class Report:
         title: str,
         rule: str,
         headers: list[str],
-        rows: list[list[Entry]],
+        rows: Sequence[Shown],
         notes: list[str],
         given: Sequence[list[Entry]] = (),
     ) -> Table:
         """`given` rows aren't runs. They follow the others, and make no table by themselves."""
-        cells = [entry for row in rows for entry in row if isinstance(entry, Cell)]
-        is_marked = any(str(row[0]).endswith(f" {TRANSDUCTIVE_MARK}") for row in rows)
-        marks = [f"{TRANSDUCTIVE_MARK} {TRANSDUCTIVE_NOTE}"] * (is_marked and bool(cells))
-        marks += [f"{DIVERGED_MARK} {DIVERGED_NOTE}"] * any(cell.diverged for cell in cells)
-        notes = list(dict.fromkeys(marks + [ORACLE_NOTE] * (rule == "oracle") + notes))
+        cells = [entry for row in rows for entry in row.entries if isinstance(entry, Cell)]
+        marks = []
+        if cells:
+            marks += [f"{TRANSDUCTIVE_MARK} {row.of.transductive_note}" for row in rows if row.of.is_marked]
+        if any(cell.diverged for cell in cells):
+            marks.append(f"{DIVERGED_MARK} {DIVERGED_NOTE}")
+        if rule == "oracle":
+            marks.append(ORACLE_NOTE)
+        grid = [[row.title or row.of.title, *row.entries] for row in rows] + list(given)
         title = f"{title}, model selection method: {HEADINGS[rule]}"
-        self.tables.append(Table(title, headers, [*rows, *given] if cells else [], notes))
+        self.tables.append(Table(title, headers, grid if cells else [], list(dict.fromkeys(marks + notes))))
         return self.tables[-1]
 
     def explain(self, experiments: Sequence[Experiment], rule: str, missing: list[str] | None = None) -> list[str]:
         """The notes under a table of these experiments."""
         missing = missing_notes(experiments, rule) if missing is None else missing
         settings = setting_notes(experiments)
-        self.notes += [ORACLE_NOTE] * (rule == "oracle") + [f"{experiments[0].dataset}: {note}" for note in settings]
+        if rule == "oracle":
+            self.notes.append(ORACLE_NOTE)
+        self.notes += [f"{experiments[0].dataset}: {note}" for note in settings]
         self.warnings += missing
         return settings + missing
 

@@ -1,19 +1,20 @@
 """What all tables share: an experiment's rows under a rule, their names, and the notes that explain them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
-from domainbed_drm.errors import abridged, counted
-from domainbed_drm.registry import SELECTORS
+from domainbed_drm.core.errors import abridged, counted
+from domainbed_drm.core.identity import describe_setting, differing_keys, hparam_key
+from domainbed_drm.core.variants import Variant
 from domainbed_drm.results.experiments import Experiment
 from domainbed_drm.results.selection import ByTrial, select
-from domainbed_drm.settings import describe_setting, differing_keys, hparam_key
-from domainbed_drm.variants import SCOPES, Choice, is_transductive, other_scope, variant_order
 
 PRINTED_NAMES = {"DRM_CORAL": "DRM+CORAL", "ERM_Gray": "ERM (gray)"}
 TRANSDUCTIVE_MARK = "*"
 TRANSDUCTIVE_NOTE = "Transductive: each group of test samples chooses together, and must come from one domain."
+WHOLE_SPLIT_NOTE = "Transductive: it sees the unlabelled inputs of the split that it is scored on."
 ORACLE_NOTE = "The oracle selects with labels of the held-out domain, so it is not a domain-generalization result."
 
 
@@ -29,30 +30,42 @@ class Row:
         return self.variant or self.experiment.predict_variant
 
     @property
+    def described(self) -> Variant:
+        return self.experiment.described[self.variant]
+
+    @property
     def is_transductive(self) -> bool:
-        return is_transductive(self.predicts_as)
+        return self.described.transductive
+
+    @property
+    def transductive_note(self) -> str:
+        return TRANSDUCTIVE_NOTE if self.described.is_by_group else WHOLE_SPLIT_NOTE
 
     @property
     def title(self) -> str:
-        experiment = self.experiment
-        parts = [PRINTED_NAMES.get(experiment.algorithm, experiment.algorithm)]
-        parts += [f"({self.predicts_as})"] * bool(self.predicts_as and not self.source)
-        parts += [f"[{experiment.label}]"] * bool(experiment.label)
-        return " ".join(parts + [TRANSDUCTIVE_MARK] * (self.is_transductive and not self.source))
+        title = PRINTED_NAMES.get(self.experiment.algorithm, self.experiment.algorithm)
+        if self.described.is_add_on:
+            title += f"+{self.variant}"
+        elif self.predicts_as and not self.source:
+            title += f" ({self.predicts_as})"
+        if self.experiment.label:
+            title += f" [{self.experiment.label}]"
+        return f"{title} {TRANSDUCTIVE_MARK}" if self.is_marked else title
+
+    @property
+    def is_marked(self) -> bool:
+        """With one source, a group has no heads to choose among."""
+        return self.is_transductive and not (self.source and self.described.is_by_group)
 
     @property
     def is_headline(self) -> bool:
-        """The algorithm's own prediction, and the same rule in the other scope."""
-        own = self.experiment.predict_variant
-        if self.experiment.variants == [""] or own:
-            return self.variant in ("", other_scope(own))
-        return self.variant in ("", Choice(next(iter(SELECTORS)), SCOPES[1]).name)
+        return not self.variant or self.described.shown
 
 
 def rows_of(experiment: Experiment, rule: str) -> list[Row]:
     """A row for the algorithm's own prediction, and one for each variant that has any cell under the rule."""
     chosen = [select(experiment, rule, (target,), target) for target in range(len(experiment.domains))]
-    variants = sorted({""}.union(*chosen), key=variant_order)
+    variants = [name for name in experiment.described if not name or any(name in by_variant for by_variant in chosen)]
     return [Row(experiment, variant, [by_variant.get(variant, {}) for by_variant in chosen]) for variant in variants]
 
 
@@ -61,7 +74,7 @@ def all_rows(experiments: Iterable[Experiment], rule: str) -> list[Row]:
 
 
 def name_of(experiment: Experiment) -> str:
-    label = f" [{experiment.label}]" * bool(experiment.label)
+    label = f" [{experiment.label}]" if experiment.label else ""
     return PRINTED_NAMES.get(experiment.algorithm, experiment.algorithm) + label
 
 
@@ -71,23 +84,32 @@ def setting_notes(experiments: Sequence[Experiment]) -> list[str]:
     differing = differing_keys(settings)
     shared = [key for key in settings[0] if key not in differing and settings[0][key] is not None]
     sizes = {e: f"{counted(len(e.draws), 'draw')}, {counted(len(e.trials), 'trial')}" for e in experiments}
-    same_size = len(set(sizes.values())) == 1
-    facts = [sizes[experiments[0]] if same_size else "", describe_setting(settings[0], shared)]
-    notes = [f"Setting: {', '.join(filter(None, facts))}."] if any(facts) else []
+    is_same_size = len(set(sizes.values())) == 1
+    notes = []
+    if common := _joined(sizes[experiments[0]] if is_same_size else "", describe_setting(settings[0], shared)):
+        notes.append(f"Setting: {common}.")
 
-    own: dict[str, list[str]] = {}
+    algorithms_with: dict[str, list[str]] = defaultdict(list)
     for experiment in experiments:
         given = describe_setting(experiment.setting, [key for key in differing if key in experiment.setting])
-        given = "" if given == experiment.label else given
-        if facts := [fact for fact in ("" if same_size else sizes[experiment], given) if fact]:
-            own.setdefault(", ".join(facts), []).append(experiment.algorithm)
-    if own:
-        notes.append("Rows differ: " + "; ".join(f"{', '.join(names)}: {fact}" for fact, names in own.items()) + ".")
+        if own := _joined("" if is_same_size else sizes[experiment], "" if given == experiment.label else given):
+            algorithms_with[own].append(experiment.algorithm)
+    if algorithms_with:
+        groups = [f"{', '.join(names)}: {own}" for own, names in algorithms_with.items()]
+        notes.append(f"Rows differ: {'; '.join(groups)}.")
+    return notes + frozen_notes(experiments)
+
+
+def frozen_notes(experiments: Sequence[Experiment]) -> list[str]:
     frozen = [e.algorithm for e in experiments if e.setting.get(hparam_key("freeze_backbone"))]
-    if frozen:
-        whose = "" if len(frozen) == len(experiments) else f" in the freeze_backbone rows of {', '.join(frozen)}"
-        notes.append(f"Features were frozen{whose}: only a neck and the heads were trained.")
-    return notes
+    if not frozen:
+        return []
+    whose = "" if len(frozen) == len(experiments) else f" in the freeze_backbone rows of {', '.join(frozen)}"
+    return [f"Features were frozen{whose}: only a neck and the heads were trained."]
+
+
+def _joined(*facts: str) -> str:
+    return ", ".join(filter(None, facts))
 
 
 def missing_notes(experiments: Iterable[Experiment], rule: str) -> list[str]:

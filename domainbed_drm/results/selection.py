@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from domainbed_drm.core.selection import best_steps, mean_validation
 from domainbed_drm.results.experiments import Experiment
 from domainbed_drm.results.loading import IN, OUT, RunScores
-from domainbed_drm.variants import AUTO, SCOPES, auto_candidates, is_single_head
 
 
 class Selected(NamedTuple):
@@ -28,7 +28,7 @@ Rule = Callable[[Experiment, RunScores, int], np.ndarray]
 
 
 def _training_domain(experiment: Experiment, run: RunScores, target: int) -> np.ndarray:
-    return _mean(run.accuracies[:, :, run.sources, OUT])
+    return mean_validation(run.accuracies[:, :, run.sources, OUT])
 
 
 def _oracle(experiment: Experiment, run: RunScores, target: int) -> np.ndarray:
@@ -49,14 +49,9 @@ def _leave_one_out(experiment: Experiment, run: RunScores, target: int) -> np.nd
         if not np.array_equal(run.steps, pair.steps):
             _, ours, theirs = np.intersect1d(run.steps, pair.steps, return_indices=True)
         for row, variant in enumerate(run.variants):
-            if variant in pair.variants and not is_single_head(variant):
+            if variant in pair.variants:
                 validation[row, ours, column] = pair.accuracies[pair.variants.index(variant), theirs, domain, IN]
-    return _mean(validation)
-
-
-def _mean(values: np.ndarray) -> np.ndarray:
-    # Contiguous, so that numpy adds in the order it does for DomainBed, and exact ties stay ties.
-    return np.ascontiguousarray(values).sum(axis=-1) / max(1, values.shape[-1])
+    return mean_validation(validation)
 
 
 RULES: dict[str, Rule] = {"training_domain": _training_domain, "leave_one_out": _leave_one_out, "oracle": _oracle}
@@ -70,28 +65,29 @@ HEADINGS = {
 def select(experiment: Experiment, rule: str, test_envs: tuple[int, ...], target: int) -> dict[str, ByTrial]:
     """For each variant and trial, the model that the rule chooses among the runs that hold out `test_envs`."""
     chosen: dict[str, ByTrial] = defaultdict(dict)
-    # With one source, all variants predict alike, so validation can't choose among them.
-    can_tell_variants_apart = rule != "leave_one_out" or len(experiment.domains) > 3
+    left_out = experiment.incomparable if rule == "leave_one_out" else set()
+    picking = [variant for variant in experiment.described.values() if variant.picks_from]
     for trial in experiment.trials:
         runs = (experiment.runs.get((test_envs, trial, draw)) for draw in experiment.draws)
         best: dict[str, Selected] = {}
-        for variant, candidate in _best_steps(experiment, RULES[rule], filter(None, runs), target):
+        for variant, candidate in _candidates(experiment, RULES[rule], filter(None, runs), target):
             if variant not in best or candidate.validation >= best[variant].validation:  # ties: the highest draw
                 best[variant] = candidate
-        for scope in SCOPES if can_tell_variants_apart and len(best) > 1 else ():
-            if candidates := [best[name] for name in auto_candidates(best, scope)]:
-                chosen[f"{AUTO}-{scope}"][trial] = max(candidates, key=lambda candidate: candidate.validation)
+        for picker in picking:
+            if candidates := [best[name] for name in picker.picks_from if name in best]:
+                best[picker.name] = max(candidates, key=lambda candidate: candidate.validation)  # ties: the first
         for variant, selected in best.items():
-            chosen[variant][trial] = selected
+            if variant not in left_out:
+                chosen[variant][trial] = selected
     return dict(chosen)
 
 
-def _best_steps(
+def _candidates(
     experiment: Experiment, rule: Rule, runs: Iterable[RunScores], target: int
 ) -> Iterator[tuple[str, Selected]]:
     for run in runs:
-        validation = np.fmax(rule(experiment, run, target), -1)  # NaN becomes -1
-        for row, step in enumerate(validation.argmax(axis=1).tolist()):  # ties: the earliest step
+        validation = rule(experiment, run, target)
+        for row, step in enumerate(best_steps(validation).tolist()):
             best, test = validation.item(row, step), run.accuracies.item(row, step, target, IN)
-            if best >= 0 and test >= 0:
+            if best >= 0 and test >= 0:  # neither is NaN
                 yield run.variants[row], Selected(best, test, run, row, step)

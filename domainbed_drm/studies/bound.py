@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from tabulate import tabulate
 
-from domainbed_drm import plotting
-from domainbed_drm.plotting import Drawing
+from domainbed_drm.results import plotting
+from domainbed_drm.results.plotting import Drawing
 from domainbed_drm.studies.plane import SOURCES, TARGETS, even_grid, train_models
 
 WEIGHTS = (0.0, 0.25, 0.5, 0.75, 1.0)  # α of the first source

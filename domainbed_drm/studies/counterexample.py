@@ -7,8 +7,9 @@ from matplotlib.axes import Axes
 from tabulate import tabulate
 from torch import Tensor
 
-from domainbed_drm import plotting
-from domainbed_drm.plotting import Drawing
+from domainbed_drm.core.variants import Choice
+from domainbed_drm.results import plotting
+from domainbed_drm.results.plotting import Drawing
 from domainbed_drm.studies.plane import (
     SOURCES,
     TARGETS,
@@ -19,7 +20,6 @@ from domainbed_drm.studies.plane import (
     invariant_map,
     train_models,
 )
-from domainbed_drm.variants import Choice
 
 DOMAINS = (*SOURCES, *TARGETS)
 TEST_SAMPLES, DRAWN_SAMPLES = 20_000, 200

@@ -2,22 +2,22 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from pathlib import Path
 
-from domainbed_drm.datasets.catalogue import absolute_reference, dataset_info, is_own_data
-from domainbed_drm.errors import InputError, log, unknown
-from domainbed_drm.files import digest_of
-from domainbed_drm.hparams import search_space
-from domainbed_drm.run_folder import RunFolder
-from domainbed_drm.seeding import run_seed
-from domainbed_drm.settings import identity_of
-from domainbed_drm.spec import RunSpec
-from domainbed_drm.sweep.options import LaunchOptions
+from domainbed_drm.core.errors import InputError, log, unknown
+from domainbed_drm.core.files import digest_of
+from domainbed_drm.core.identity import identity_of
+from domainbed_drm.core.registry import absolute_reference, dataset_info, is_own_data
+from domainbed_drm.core.run_folder import RunFolder
+from domainbed_drm.core.seeding import run_seed
+from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.sweep.options import SweepOptions
 
 MAX_JOBS = 200_000
+SWEEP_FILES = ".sweep"  # beside the jobs' folders: hidden, and with no records, so that collectors pass it by
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -65,7 +65,12 @@ class Job:
         return f"{self.algorithm} on {self.dataset}, {place}"
 
 
-def make_jobs(options: LaunchOptions, *, skip_missing_data: bool = False) -> list[Job]:
+def distinct_specs(jobs: Iterable[Job]) -> list[RunSpec]:
+    """One for each dataset and algorithm."""
+    return list({(job.dataset, job.algorithm): job.shared for job in jobs}.values())
+
+
+def make_jobs(options: SweepOptions, *, skip_missing_data: bool = False) -> list[Job]:
     """Every job of the sweep, checked. Algorithms alternate, so early failures and early tables concern them all."""
     datasets = _distinct_datasets(options, skip_missing_data)
     algorithms = list(dict.fromkeys(options.algorithms))
@@ -75,7 +80,11 @@ def make_jobs(options: LaunchOptions, *, skip_missing_data: bool = False) -> lis
     if count > MAX_JOBS:
         raise InputError(f"this sweep has {count:,} jobs, and the limit is {MAX_JOBS:,}; launch it in parts")
 
-    declared = {pair: search_space(pair[1], pair[0]).entries for pair in product(datasets, algorithms)}
+    declared = {}
+    for dataset, algorithm in product(datasets, algorithms):
+        declared[dataset, algorithm] = (
+            replace(options.run, dataset=dataset, algorithm=algorithm, hparams={}).space().entries
+        )
     for name in options.run.hparams:
         if declared and not any(name in names for names in declared.values()):
             raise unknown("hyperparameter", name, (known for names in declared.values() for known in names))
@@ -100,7 +109,7 @@ def make_jobs(options: LaunchOptions, *, skip_missing_data: bool = False) -> lis
     return [job for _, job in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _distinct_datasets(options: LaunchOptions, skip_missing_data: bool) -> list[str]:
+def _distinct_datasets(options: SweepOptions, skip_missing_data: bool) -> list[str]:
     by_name: dict[str, str] = {}
     for reference in map(absolute_reference, options.datasets):
         if skip_missing_data and is_own_data(reference) and not os.path.exists(reference.partition(":")[2]):
@@ -113,7 +122,7 @@ def _distinct_datasets(options: LaunchOptions, skip_missing_data: bool) -> list[
     return list(by_name.values())
 
 
-def _held_out(n_domains: int, options: LaunchOptions) -> Iterator[tuple[int, ...]]:
+def _held_out(n_domains: int, options: SweepOptions) -> Iterator[tuple[int, ...]]:
     domains = range(n_domains)
     if options.single_source:
         yield from (tuple(domain for domain in domains if domain != source) for source in domains)
@@ -123,6 +132,6 @@ def _held_out(n_domains: int, options: LaunchOptions) -> Iterator[tuple[int, ...
         yield from combinations(domains, 2)
 
 
-def _count_held_out(n_domains: int, options: LaunchOptions) -> int:
+def _count_held_out(n_domains: int, options: SweepOptions) -> int:
     with_pairs = n_domains > 2 and not (options.single_test_envs or options.single_source)
     return n_domains + with_pairs * math.comb(n_domains, 2)

@@ -1,125 +1,126 @@
-"""Run a sweep's unfinished jobs, and print its table."""
+"""One launch of a sweep: everything is checked and announced first, and then the unfinished jobs run."""
 
 import shlex
-import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
-from domainbed_drm.cli.parsing import confirm, say
-from domainbed_drm.errors import InputError, counted, kind_of_failure, log
-from domainbed_drm.files import check_writable, make_folder
-from domainbed_drm.locks import check_locking
-from domainbed_drm.plugins import load_plugins
-from domainbed_drm.progress import Progress
-from domainbed_drm.registry import LAUNCHERS
-from domainbed_drm.sweep.jobs import Job, make_jobs
+from domainbed_drm.core.console import progress_bar, say
+from domainbed_drm.core.errors import InputError, Unfinished, counted, log
+from domainbed_drm.core.files import check_writable, make_folder
+from domainbed_drm.core.locks import check_locking
+from domainbed_drm.core.plugins import live_classes
+from domainbed_drm.core.registry import LAUNCHERS
+from domainbed_drm.sweep.jobs import Job, distinct_specs, make_jobs
 from domainbed_drm.sweep.launchers.base import Launcher
-from domainbed_drm.sweep.options import LaunchOptions, read_options
+from domainbed_drm.sweep.options import SweepOptions
 from domainbed_drm.sweep.preflight import Preflight, refuse_renamed_data, warn_of_finished_runs
 from domainbed_drm.sweep.state import State, SweepFolder
 
-T = TypeVar("T")
+
+class Tally(NamedTuple):
+    done: int
+    failed: int
+    left: int
+    first_error: str = ""
+
+    def raise_if_unfinished(self) -> None:
+        if self.failed or self.left:
+            counts = f"{self.done:,} done, {self.failed:,} failed, {self.left:,} left"
+            cause = f" The first failure: {self.first_error}" if self.first_error else ""
+            raise Unfinished(f"{counts}. Run the same command again to go on from here.{cause}")
 
 
-def with_plugins(options: LaunchOptions) -> LaunchOptions:
-    return replace(options, run=replace(options.run, plugin=load_plugins(options.run.plugin)))
+class Launch:
+    """Making it changes nothing on disk. In a dry run, what would stop the launch is only a warning."""
 
+    def __init__(self, options: SweepOptions):
+        self.options = options
+        self.launcher: Launcher = LAUNCHERS[options.command_launcher](options)
+        self.sweep = SweepFolder(options.output_dir)
+        with self._checking():
+            check_writable(self.sweep.path)
+        self.jobs = make_jobs(options, skip_missing_data=options.dry_run)
+        refuse_renamed_data(self.sweep, self.jobs)
+        self.states = self.sweep.states(job.id for job in self.jobs)
+        self.finished = [job for job in self.jobs if self.states[job.id] == State.DONE]
+        self.pending = [job for job in self.jobs if self.states[job.id] != State.DONE]
+        # Jobs that failed before go last, so that they can't pass for a sweep whose first jobs all fail.
+        self.pending.sort(key=lambda job: self.states[job.id] == State.FAILED)
 
-def launch(argv: Sequence[str]) -> int:
-    options = with_plugins(read_options("launch", __doc__, argv))
-    launcher: Launcher = LAUNCHERS[options.command_launcher](options)
-    sweep = SweepFolder(options.output_dir)
+        intention = self._check_pending() if self.pending else ""
+        warn_of_finished_runs(self.finished)
+        say(f"{self._overview()}\n{intention}".strip())
 
-    def checked(check: Callable[[], T]) -> T | None:
+    def listing(self) -> Iterator[str]:
+        return (f"{job.id}  {self.states[job.id]:<12}  {job}\n" for job in self.jobs)
+
+    def run(self) -> Tally | None:
+        """None if the jobs were only handed on, as to Slurm."""
+        make_folder(self.sweep.path)
+        check_locking(self.sweep.path)
+        for job in self.finished:
+            job.folder.checkpoint.unlink(missing_ok=True)  # left by a kill at the very end
+        with self.sweep.announce(self.jobs):
+            errors = self._follow() if self.pending else {}
+        if self.pending and not self.launcher.waits and not errors:
+            folder = shlex.quote(self.options.output_dir)
+            say(f"To follow it: python -m domainbed_drm.sweep status --output_dir {folder}")
+            return None
+        unfinished = [job for job in self.jobs if not job.folder.is_done()]
+        causes = [errors[job] for job in unfinished if job in errors]
+        return Tally(len(self.jobs) - len(unfinished), len(causes), len(unfinished) - len(causes), *causes[:1])
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
         try:
-            return check()
+            yield
         except InputError as error:
-            if not options.dry_run:
+            if not self.options.dry_run:
                 raise
             log.warning("%s", error)
-            return None
 
-    checked(lambda: check_writable(sweep.path))
-    jobs = make_jobs(options, skip_missing_data=options.dry_run)
-    refuse_renamed_data(sweep, jobs)
-    states = sweep.states(job.id for job in jobs)
-    finished = [job for job in jobs if states[job.id] == State.DONE]
-    # Jobs that failed before go last, so that they can't pass for a sweep whose first jobs all fail.
-    pending = sorted((j for j in jobs if states[j.id] != State.DONE), key=lambda j: states[j.id] == State.FAILED)
+    def _check_pending(self) -> str:
+        """Says what is about to happen."""
+        what = counted(len(self.pending), "job")
+        with self._checking():
+            if isinstance(self.launcher, Launcher):  # register_launcher asks for no base class
+                self.launcher.check_classes(live_classes(distinct_specs(self.pending)))
+            if where := self.launcher.check():
+                what += f", {where}"
+        preflight = Preflight(self.pending, fetch_weights=not self.options.dry_run)
+        for check in preflight.checks():
+            with self._checking():
+                check()
+        verb = "Would run" if self.options.dry_run else "About to run"
+        return f"{verb} {what}. {preflight.disk_note(self.sweep.path)}"
 
-    where = checked(launcher.check) if pending else None
-    preflight = Preflight(pending, fetch_weights=not options.dry_run)
-    for check in preflight.checks():
-        checked(check)
-    warn_of_finished_runs(finished)
-    say(_overview(options, jobs, states))
-    if pending:
-        verb = "Would run" if options.dry_run else "About to run"
-        what = ", ".join(filter(None, [counted(len(pending), "job"), where]))
-        say(f"{verb} {what}. {preflight.disk_note(sweep.path)}".strip())
-    if options.dry_run:
-        sys.stdout.writelines(f"{job.id}  {states[job.id]:<12}  {job}\n" for job in jobs)
-        return 0
-    if pending and not (options.skip_confirmation or confirm("Launch?")):
-        say("Nothing was started.")
-        return 0
+    def _overview(self) -> str:
+        options, counts = self.options, Counter(self.states.values())
+        by_state = ", ".join(f"{counts[state]:,} {state.replace('_', ' ')}" for state in State if counts[state])
+        methods = ", ".join(dict.fromkeys(options.algorithms))
+        if add_ons := ", ".join(dict.fromkeys([*options.run.hooks, *options.run.adapters])):
+            methods += f" (with {add_ons})"
+        datasets = ", ".join(dict.fromkeys(job.dataset for job in self.jobs)) or "no dataset"
+        draws = counted(options.n_hparams - options.n_hparams_from, "draw")
+        grid = f"{methods} on {datasets}; {draws}, {counted(options.n_trials, 'trial')}."
+        return f"{grid}\n{counted(len(self.jobs), 'job')} in {options.output_dir}: {by_state or 'none'}."
 
-    make_folder(sweep.path)
-    check_locking(sweep.path)
-    for job in finished:
-        job.folder.checkpoint.unlink(missing_ok=True)  # left by a kill at the very end
-    with sweep.announce(jobs):
-        failed = _run(launcher, pending) if pending else set()
-    if pending and not launcher.waits and not failed:
-        say(f"To follow it: python -m domainbed_drm.sweep status --output_dir {shlex.quote(options.output_dir)}")
-        return 0
-    return _conclude(options, jobs, failed)
-
-
-def _overview(options: LaunchOptions, jobs: Sequence[Job], states: Mapping[str, State]) -> str:
-    counts = Counter(states.values())
-    by_state = ", ".join(f"{counts[state]:,} {state.replace('_', ' ')}" for state in State if counts[state])
-    algorithms = ", ".join(dict.fromkeys(options.algorithms))
-    datasets = ", ".join(dict.fromkeys(job.dataset for job in jobs)) or "no dataset"
-    draws = counted(options.n_hparams - options.n_hparams_from, "draw")
-    grid = f"{algorithms} on {datasets}; {draws}, {counted(options.n_trials, 'trial')}."
-    return f"{grid}\n{counted(len(jobs), 'job')} in {options.output_dir}: {by_state or 'none'}."
-
-
-def _run(launcher: Launcher, jobs: Sequence[Job]) -> set[Job]:
-    """Returns the jobs that failed."""
-    failed = set()
-    kinds_shown = set()
-    with Progress(len(jobs), "job", visible=launcher.waits) as progress:
-        for end in launcher.run(jobs) or ():
-            progress.advance()
-            if not end.error:
-                continue
-            failed.add(end.job)
-            folder = end.job.folder
-            if folder.failure() is None:
-                folder.write_failure(end.error)
-            say(f"failed: {end.job}: {end.error}\n  log: {folder.err_log}")
-            if kind_of_failure(end.error) not in kinds_shown:
-                kinds_shown.add(kind_of_failure(end.error))
-                say("\n".join(f"  | {line}" for line in folder.error_tail().splitlines()))
-    return failed
-
-
-def _conclude(options: LaunchOptions, jobs: Sequence[Job], failed: set[Job]) -> int:
-    unfinished = [job for job in jobs if not job.folder.is_done()]
-    n_failed = sum(job in failed for job in unfinished)
-    n_done, n_left = len(jobs) - len(unfinished), len(unfinished) - n_failed
-    if n_done and not n_left:
-        from domainbed_drm.results.collect import collect
-
-        has_pairs = any(len(job.test_envs) == 2 for job in jobs) and not options.single_source
-        rules = ["training_domain", *["leave_one_out"] * has_pairs, "oracle"]
-        print(
-            collect([options.output_dir], rules=rules, table="single_source" if options.single_source else "benchmark")
-        )
-    if unfinished:
-        say(f"{n_done:,} done, {n_failed:,} failed, {n_left:,} left. Run the same command again to go on from here.")
-    return 1 if unfinished else 0
+    def _follow(self) -> dict[Job, str]:
+        """The cause of each failure."""
+        errors = {}
+        kinds_shown = set()
+        with progress_bar(len(self.pending), "job", visible=self.launcher.waits) as progress:
+            for job, error in self.launcher.run(self.pending) or ():
+                progress.update()
+                if not error:
+                    continue
+                errors[job] = error
+                if job.folder.failure() is None:
+                    job.folder.write_failure(error)
+                say(f"failed: {job}: {error}\n  log: {job.folder.err_log}")
+                if (kind := job.folder.failure_kind()) not in kinds_shown:
+                    kinds_shown.add(kind)
+                    say("\n".join(f"  | {line}" for line in job.folder.error_tail().splitlines()))
+        return errors

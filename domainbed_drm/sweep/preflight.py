@@ -1,16 +1,17 @@
 """What can be checked before any job starts."""
 
+import math
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from domainbed_drm.errors import InputError, abridged, counted, describe, log
-from domainbed_drm.plugins import plugin_digests
-from domainbed_drm.registry import ALGORITHMS
-from domainbed_drm.spec import EVAL_MODES, RunSpec
-from domainbed_drm.sweep.jobs import Job
+from domainbed_drm.core.errors import InputError, abridged, counted, describe, log
+from domainbed_drm.core.plugins import plugin_digests
+from domainbed_drm.core.registry import ALGORITHMS
+from domainbed_drm.core.spec import EVAL_MODES, RunSpec
+from domainbed_drm.sweep.jobs import Job, distinct_specs
 from domainbed_drm.sweep.state import SweepFolder
 
 # The hyperparameters that decide what data and which network a job needs.
@@ -30,7 +31,7 @@ def refuse_renamed_data(sweep: SweepFolder, jobs: Sequence[Job]) -> None:
 def warn_of_finished_runs(finished: Sequence[Job]) -> None:
     """Finished runs are kept even where this launch would have made them otherwise, so say when it would."""
     narrower, without_model, changed = 0, 0, Counter[str]()
-    current = {key: plugin_digests(*key) for key in {(job.algorithm, job.shared.dataset) for job in finished}}
+    current = {(spec.algorithm, spec.dataset): plugin_digests(spec) for spec in distinct_specs(finished)}
     for job in finished:
         folder = job.folder
         if header := folder.header():
@@ -79,15 +80,17 @@ class Preflight:
 
     def disk_note(self, output_dir: Path) -> str:
         """How much the jobs' models will take, going by the size of their encoders."""
+        from domainbed_drm.algorithms.building import trainable
+
         total = 0
         for key, count in Counter((job.dataset, job.algorithm) for job in self.jobs).items():
             spec = self._kinds[key].shared
             if spec.skip_model_save or _needs(spec) not in self._encoder_bytes:
                 continue
-            every = -(-(spec.steps - 1) // spec.checkpoint_freq) + 1 if spec.save_model_every_checkpoint else 0
-            separate = getattr(ALGORITHMS[spec.algorithm], "ENCODER_PER_DOMAIN", False)
-            encoders = len(spec.info.domains) - 1 if separate else 1
-            total += count * (1 + spec.save_best_model + every) * encoders * self._encoder_bytes[_needs(spec)]
+            every = math.ceil((spec.steps - 1) / spec.checkpoint_freq) + 1 if spec.save_model_every_checkpoint else 0
+            files = (1 + spec.save_best_model + every) * (1 + len(spec.hooks))
+            encoders = len(spec.info.domains) - 1 if trainable(ALGORITHMS[spec.algorithm]).ENCODER_PER_DOMAIN else 1
+            total += count * files * encoders * self._encoder_bytes[_needs(spec)]
         if not total:
             return ""
         existing = next(path for path in (output_dir, *output_dir.absolute().parents) if path.exists())

@@ -1,66 +1,53 @@
-"""Recipes: TOML files whose keys are the flags of `launch`."""
+"""Recipes: TOML files whose keys are a sweep's options."""
 
-import argparse
-import datetime
-import json
 import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from domainbed_drm.cli.parsing import Parser
-from domainbed_drm.errors import InputError, unknown
-from domainbed_drm.files import read_text
-from domainbed_drm.records import check_version
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.files import read_text
+from domainbed_drm.core.options import Option, accepted
+from domainbed_drm.core.records import check_version
+from domainbed_drm.core.spec import RUN_OPTIONS
 
 MAX_RECIPE_MB = 1
 
 
-def read_recipe(name: str, parser: Parser) -> dict[str, Any]:
-    """The options that a recipe sets. Each goes through its flag, so both are checked alike."""
-    packaged = Path(__file__).with_name("quickstart.toml")
-    file = packaged if name == packaged.stem and not Path(name).is_file() else Path(name)
-    text = read_text(file, "recipe", MAX_RECIPE_MB)
-    actions = {a.dest: a for a in reversed(parser._actions) if a.dest not in ("help", "recipe")}
-    try:
-        content = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"the recipe {file} isn't valid TOML: {error}") from error
-    check_version({"format_version": content.pop("format_version", 1)}, file)
+@dataclass(frozen=True)
+class Recipe:
+    file: Path
+    content: dict[str, Any]
 
-    options: dict[str, Any] = {}
-    for spelling, value in content.items():
-        key = spelling.replace("-", "_")
+    @classmethod
+    def read(cls, name: str) -> Self:
+        packaged = Path(__file__).with_name("quickstart.toml")
+        file = packaged if name == packaged.stem and not Path(name).is_file() else Path(name)
         try:
-            if key not in actions:
-                raise unknown("key", spelling, actions)
-            if key in options:
-                raise InputError(f"{key} is given twice")
-            options[key] = getattr(parser.read(_as_flags(actions[key], value)), key)
+            written = tomllib.loads(read_text(file, "recipe", MAX_RECIPE_MB))
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise InputError(f"the recipe {file} isn't valid TOML: {error}") from error
+        check_version({"format_version": written.pop("format_version", 1)}, file)
+        content = {}
+        for spelling, value in written.items():
+            key = spelling.replace("-", "_")
+            if key in content:
+                raise InputError(f"in the recipe {file}: {key} is given twice")
+            content[key] = value
+        return cls(file, content)
+
+    def values(self, known: Mapping[str, Option]) -> dict[str, Any]:
+        try:
+            return accepted(self.content, known, "key")
         except InputError as error:
-            raise InputError(f"in the recipe {file}: {error}") from error
-    # A plugin usually travels with its recipe.
-    options["plugin"] = [_beside(file, plugin) for plugin in options.get("plugin") or ()]
-    return {key: value for key, value in options.items() if value is not None}
+            raise InputError(f"in the recipe {self.file}: {error}") from error
 
-
-def _as_flags(action: argparse.Action, value: Any) -> list[str]:
-    key = action.dest
-    if action.nargs == 0:
-        if not isinstance(value, bool):
-            raise InputError(f"{key} must be true or false, not {value!r}")
-        return [f"--{key}" if value else f"--no_{key}"]
-    if key == "hparams" and isinstance(value, dict):
-        return [f"--{key}={json.dumps(value, default=str)}"]
-    items = value if isinstance(value, list) and isinstance(action, argparse._AppendAction) else [value]
-    if not items and key in ("datasets", "algorithms"):
-        raise InputError(f"{key} is empty")
-    for item in items:
-        is_number = isinstance(item, int | float) and not isinstance(item, bool)
-        if not (is_number or isinstance(item, str | datetime.time)):
-            raise InputError(f"{key} must be a number or a text, not {item!r}")
-    return [f"--{key}={int(item) if isinstance(item, float) and item.is_integer() else item}" for item in items]
-
-
-def _beside(recipe: Path, plugin: str) -> str:
-    beside = recipe.parent / plugin
-    return str(beside) if beside.is_file() and not Path(plugin).exists() else plugin
+    def plugins(self) -> list[str]:
+        """They come first, since a plugin's launcher may declare other keys. One may lie beside the recipe."""
+        named = replace(self, content={"plugin": self.content.get("plugin", ())}).values(RUN_OPTIONS)["plugin"]
+        found = []
+        for plugin in named:
+            beside = self.file.parent / plugin
+            found.append(str(beside) if beside.is_file() and not Path(plugin).exists() else plugin)
+        return found

@@ -6,17 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from domainbed_drm.errors import InputError, log
-from domainbed_drm.files import digest_of, read_json, write_json
-from domainbed_drm.locks import claim, is_claimed
-from domainbed_drm.records import DONE, FORMAT_VERSION, check_version
-from domainbed_drm.run_folder import RunFolder
-from domainbed_drm.sweep.slurm_queue import SlurmQueue, SlurmUnavailable
-
-if TYPE_CHECKING:
-    from domainbed_drm.sweep.jobs import Job
+from domainbed_drm.core.errors import InputError, log
+from domainbed_drm.core.files import digest_of, read_json, write_json
+from domainbed_drm.core.locks import claim, is_claimed
+from domainbed_drm.core.records import DONE, FORMAT_VERSION, check_version
+from domainbed_drm.core.run_folder import RunFolder
+from domainbed_drm.sweep.jobs import SWEEP_FILES, Job
+from domainbed_drm.sweep.launchers.base import QueueUnavailable, launcher_classes
 
 
 class State(StrEnum):
@@ -41,8 +39,7 @@ class PlannedJob(NamedTuple):
 class SweepFolder:
     def __init__(self, path: str | Path):
         self.path = Path(path)
-        self.own = self.path / ".sweep"  # hidden, and with no records, so that collectors pass it by
-        self.slurm = SlurmQueue(self.own / "slurm")
+        self.own = self.path / SWEEP_FILES
 
     @classmethod
     def existing(cls, path: str) -> "SweepFolder":
@@ -58,7 +55,7 @@ class SweepFolder:
         return RunFolder(self.path / job_id)
 
     @contextmanager
-    def announce(self, jobs: Sequence["Job"]) -> Iterator[None]:
+    def announce(self, jobs: Sequence[Job]) -> Iterator[None]:
         """Record these jobs as the sweep's, and as queued for as long as this process is inside the block."""
         rows = [
             PlannedJob(j.id, j.dataset, j.algorithm, list(j.test_envs), j.hparams_seed, j.trial_seed, j.shared.steps)
@@ -105,12 +102,13 @@ class SweepFolder:
         return {job_id: state(job_id) for job_id in job_ids}
 
     def _queued_since(self) -> dict[str, float]:
-        """The jobs that a live launcher or Slurm will get to, and when they were given to it."""
-        try:
-            queued = {job_id: task.submitted for task in self.slurm.live_tasks() for job_id in task.job_ids}
-        except SlurmUnavailable as error:
-            log.warning("%s; jobs that wait in Slurm's queue can't be told from others", error)
-            queued = {}
+        """The jobs that a live launcher or a queue will get to, and when they were given to it."""
+        queued: dict[str, float] = {}
+        for launcher in launcher_classes():
+            try:
+                queued |= launcher.queued(self.path)
+            except QueueUnavailable as error:
+                log.warning("%s; jobs that wait in its queue can't be told from others", error)
         for lock in self.own.glob("launcher.*.lock"):
             try:
                 since = lock.stat().st_mtime

@@ -1,32 +1,19 @@
-"""Show where a sweep stands."""
+"""Where a sweep stands."""
 
-import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from tabulate import tabulate
 
-from domainbed_drm.cli.parsing import Parser, path
-from domainbed_drm.errors import InputError, counted, kind_of_failure
-from domainbed_drm.records import RESULTS, read_records
-from domainbed_drm.settings import setting_of
+from domainbed_drm.core.errors import InputError, counted
+from domainbed_drm.core.identity import setting_of
+from domainbed_drm.core.records import RESULTS, read_records
 from domainbed_drm.sweep.state import PlannedJob, State, SweepFolder
 
 _RUNS_TO_TIME = 30  # of each dataset and algorithm
 _MOST_KINDS_SHOWN = 10
-
-
-def status(argv: Sequence[str]) -> int:
-    parser = Parser(prog="python -m domainbed_drm.sweep status", description=__doc__)
-    parser.add_argument("--output_dir", type=path, required=True, metavar="DIR", help="the sweep's folder")
-    parser.add_argument("--format", choices=["text", "json"], default="text")
-    options = parser.read(argv)
-    summary = summarise(SweepFolder.existing(options.output_dir))
-    print(json.dumps(summary) if options.format == "json" else _as_text(summary))
-    return 0
 
 
 def summarise(sweep: SweepFolder) -> dict[str, Any]:
@@ -50,7 +37,8 @@ def summarise(sweep: SweepFolder) -> dict[str, Any]:
         if state == State.DONE:
             entry["steps_done"] = job.steps
         elif state == State.FAILED:
-            entry |= {"error": sweep.run(job_id).failure() or "unknown", "log": str(sweep.run(job_id).err_log)}
+            run = sweep.run(job_id)
+            entry |= {"error": run.failure() or "unknown", "error_kind": run.failure_kind(), "log": str(run.err_log)}
         jobs.append(entry)
 
     counts = Counter(job["state"] for job in jobs)
@@ -82,13 +70,13 @@ def _unplanned(sweep: SweepFolder, name: str) -> PlannedJob | None:
         return None
 
 
-def _as_text(summary: dict[str, Any]) -> str:
+def status_text(summary: dict[str, Any]) -> str:
     groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     failures = defaultdict(list)
     for job in summary["jobs"]:
         groups[job["dataset"], job["algorithm"]][job["state"]] += 1
         if "error" in job:
-            failures[kind_of_failure(job["error"])].append(job)
+            failures[job["error_kind"]].append(job)
     rows = [[*key, *(counts[state] for state in State)] for key, counts in sorted(groups.items())]
     rows.append(["all", "", *(summary[state] for state in State)])
     lines = [

@@ -4,27 +4,29 @@ import faulthandler
 import gc
 import logging
 import os
-import re
+import pickle
 import signal
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
-from domainbed_drm.errors import describe, log
-from domainbed_drm.locks import Busy
-from domainbed_drm.plugins import load_plugins
-from domainbed_drm.processes import StopRequest, die_with_parent
-from domainbed_drm.run_folder import RunFolder
-from domainbed_drm.spec import RunSpec
-from domainbed_drm.warm import keep_warm
+import torch
 
-_OUT_OF_MEMORY = r"(CUDA|HIP).*out of memory|_ALLOC_FAILED|^OutOfMemoryError"
-# After these, a process's device or heap can't be trusted.
-_POISON = r"CUDA|HIP|CUBLAS|(?i:cudnn)|MemoryError|AcceleratorError|can't allocate memory"
+from domainbed_drm.core.console import labelled
+from domainbed_drm.core.errors import describe, kind_of, log
+from domainbed_drm.core.locks import Busy
+from domainbed_drm.core.plugins import adopt_classes, load_plugins
+from domainbed_drm.core.processes import StopRequest, die_with_parent
+from domainbed_drm.core.run_folder import RunFolder
+from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.warm import keep_warm
+from domainbed_drm.runtime import device
+from domainbed_drm.sweep.messages import Assignment, End, Logged, MemoryShare, Outcome
+from domainbed_drm.training.run import Run
 
 
 class _Forward(logging.Handler):
@@ -35,16 +37,9 @@ class _Forward(logging.Handler):
         self.connection = connection
 
     def emit(self, record: logging.LogRecord) -> None:
-        label = getattr(record, "label", "warning")
-        self.connection.send({"warning": record.getMessage(), "label": label})
-        _write_stderr(f"{label}: {record.getMessage()}\n")
-
-
-def _write_stderr(text: str) -> None:
-    try:
-        os.write(2, text.encode(errors="backslashreplace"))
-    except OSError:  # a full disk, which the job will report
-        return
+        self.connection.send(Logged(record.levelno, record.getMessage()))
+        with suppress(OSError):  # a full disk, which the job will report
+            os.write(2, f"{labelled(record)}\n".encode(errors="backslashreplace"))
 
 
 @contextmanager
@@ -63,39 +58,37 @@ def _output_to(folder: RunFolder) -> Iterator[None]:
 
 
 def _train(spec: RunSpec, cores: int, connection: Connection) -> bool:
-    from domainbed_drm.training import device
-    from domainbed_drm.training.run import Run
-
     # Until training starts there is nothing to save, and a stop signal simply ends the process.
     with Run(spec, cores) as run, StopRequest().on_signals() as stop:
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         if gpu not in ("", "-1") and spec.device == "auto" and run.device.type == "cpu":
             log.warning("torch can't use GPU %s, so its jobs run on the CPU", gpu)
-        return run.train(stop, lambda line, steps: connection.send({"memory_share": device.memory_share(run.device)}))
+        return run.train(stop, lambda line, steps: connection.send(MemoryShare(device.memory_share(run.device))))
 
 
-def _attempt(spec: RunSpec, cores: int, connection: Connection) -> dict[str, Any]:
+@cache
+def _adopt(classes: bytes) -> None:
+    adopt_classes(pickle.loads(classes))  # from our own launcher, through a private pipe
+
+
+def _attempt(assignment: Assignment, connection: Connection) -> Outcome:
+    spec, cores, classes = assignment
     folder = RunFolder(Path(spec.output_dir))
     try:
         folder.path.mkdir(exist_ok=True)
         with folder.claim(wait=0):
             if folder.is_done():
-                return {"end": "done"}
+                return Outcome(End.DONE)
             with _output_to(folder):
                 load_plugins(spec.plugin)
+                _adopt(classes)
                 folder.refuse_other_run(spec.args())
-                return {"end": "done" if _train(spec, cores, connection) else "stopped"}
+                return Outcome(End.DONE if _train(spec, cores, connection) else End.STOPPED)
     except Busy:
-        return {"end": "busy"}
+        return Outcome(End.BUSY)
     except Exception as error:
-        cause = describe(error)
-        return {
-            "end": "failed",
-            "cause": cause,
-            "details": traceback.format_exc(),
-            "out_of_memory": bool(re.search(_OUT_OF_MEMORY, cause)),
-            "poisoned": bool(re.search(_POISON, cause)),
-        }
+        faults = {"out_of_memory": device.is_out_of_gpu_memory(error), "poisoned": device.is_machine_fault(error)}
+        return Outcome(End.FAILED, describe(error), traceback.format_exc(), kind_of(error), **faults)
 
 
 def main(descriptor: int, parent: int) -> None:
@@ -106,17 +99,15 @@ def main(descriptor: int, parent: int) -> None:
     connection = Connection(descriptor)
     log.addHandler(_Forward(connection))
 
-    import torch
-
     gc.freeze()  # so that the collection after each job needn't walk through torch
     with keep_warm():
         while True:
             try:
-                spec, cores = connection.recv()
+                assignment = connection.recv()
             except EOFError:
                 return
-            outcome = _attempt(spec, cores, connection)
-            if torch.cuda.is_initialized() and not outcome.get("poisoned"):
+            outcome = _attempt(assignment, connection)
+            if torch.cuda.is_initialized() and not outcome.poisoned:
                 gc.collect()
                 torch.cuda.empty_cache()  # for the jobs that share this GPU
             connection.send(outcome)

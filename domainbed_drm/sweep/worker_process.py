@@ -7,10 +7,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
-from domainbed_drm.processes import exit_reason
-from domainbed_drm.spec import RunSpec
+from domainbed_drm.core.processes import exit_reason
+from domainbed_drm.sweep.messages import Assignment, End, Logged, MemoryShare, Outcome
 
 
 class WorkerProcess:
@@ -35,11 +34,11 @@ class WorkerProcess:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def start(self, spec: RunSpec, cores: int) -> None:
+    def start(self, assignment: Assignment) -> None:
         with suppress(OSError):  # `messages` reports a death
-            self.connection.send((spec, cores))
+            self.connection.send(assignment)
 
-    def messages(self) -> Iterator[dict[str, Any]]:
+    def messages(self) -> Iterator[Logged | MemoryShare | Outcome]:
         """What has arrived. A death reads as a failed job."""
         has_ended = not self.is_alive
         try:
@@ -54,7 +53,7 @@ class WorkerProcess:
             cause = f"the worker {exit_reason(self._process.wait())}"
             self._output.seek(0)
             details = self._output.read()[-2000:].decode(errors="replace") + cause
-            yield {"end": "failed", "cause": cause, "details": details, "poisoned": True, "died": True}
+            yield Outcome(End.FAILED, cause, details, poisoned=True, died=True)
 
     def ask_to_stop(self) -> None:
         self._process.terminate()

@@ -3,19 +3,25 @@
 import hashlib
 import math
 import os
+import shutil
+import time
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from domainbed_drm.datasets.index import DomainFiles
-from domainbed_drm.errors import InputError, log
-from domainbed_drm.files import PARTIAL, atomic_writer, digest_of, make_folder, read_json, sha256_of, write_json
-from domainbed_drm.locks import claim
-from domainbed_drm.records import FORMAT_VERSION
-from domainbed_drm.warm import kept_warm
+from domainbed_drm.core.errors import InputError, log
+from domainbed_drm.core.files import PARTIAL, atomic_writer, digest_of, make_folder, read_json, sha256_of, write_json
+from domainbed_drm.core.locks import claim
+from domainbed_drm.core.records import FORMAT_VERSION
+from domainbed_drm.core.warm import kept_warm
+from domainbed_drm.datasets.images.index import DomainFiles
 
+# A file that was used more lately may still be mapped on another host, where its removal would kill the job.
+IDLE_DAYS = 7
+_LAYOUT_VERSION = 1  # of the cached files; a new one makes everything be computed again
 _CHECKSUM_BYTES = 4
 
 
@@ -43,7 +49,7 @@ class CachedArray:
 
     def __init__(self, folder: Path, key: object, shape: tuple[int, ...], dtype: type[np.generic]):
         self.shape, self.dtype = shape, np.dtype(dtype)
-        self.path = folder / f"{digest_of([FORMAT_VERSION, key, shape, self.dtype.str])}.array"
+        self.path = folder / f"{digest_of([_LAYOUT_VERSION, key, shape, self.dtype.str])}.array"
         self.nbytes = math.prod(shape) * self.dtype.itemsize
 
     def get(self, compute: Callable[[], Iterable[np.ndarray]], *, wait: bool = True) -> np.ndarray:
@@ -53,6 +59,8 @@ class CachedArray:
             with claim(self.path.with_suffix(".lock"), wait=-1 if wait else 0):
                 if not self._is_whole():
                     self._write(compute)
+        with suppress(OSError):  # a cache may be read-only
+            _use_stamp(self.path).touch()
         return np.memmap(self.path, self.dtype, "c", shape=self.shape)
 
     def _is_whole(self) -> bool:
@@ -86,3 +94,22 @@ def _checksum_holds(path: Path, *_version: int) -> bool:
         while left > 0 and (piece := file.read(min(left, 2**22))):
             checksum, left = zlib.crc32(piece, checksum), left - len(piece)
         return file.read() == checksum.to_bytes(_CHECKSUM_BYTES)
+
+
+def _use_stamp(array: Path) -> Path:
+    return array.with_suffix(".used")
+
+
+def _last_use(array: Path) -> float:
+    return (_use_stamp(array) if _use_stamp(array).exists() else array).stat().st_mtime
+
+
+def make_room(folder: Path, needed: int, limit: float) -> bool:
+    """Remove idle files, the longest idle first, until `needed` bytes fit the limit and half the free disk."""
+    arrays = sorted(folder.glob("*.array"), key=_last_use)
+    while needed > min(limit - sum(array.stat().st_size for array in arrays), shutil.disk_usage(folder).free / 2):
+        if not arrays or time.time() - _last_use(arrays[0]) < IDLE_DAYS * 86400:
+            return False
+        _use_stamp(arrays[0]).unlink(missing_ok=True)
+        arrays.pop(0).unlink(missing_ok=True)
+    return True

@@ -1,22 +1,22 @@
 """A run's dataset, opened and split."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.datasets import get_dataset_class
-from domainbed_drm.datasets.decoding import refuse_faulty
-from domainbed_drm.datasets.images import ImageDomain, Preprocessing
-from domainbed_drm.errors import InputError
-from domainbed_drm.hparams import Hparams
+from domainbed_drm.datasets.base import Domain, as_domain
+from domainbed_drm.datasets.images.decoding import refuse_faulty
+from domainbed_drm.datasets.images.domain import ImageDomain, Preprocessing
 from domainbed_drm.networks.backbone import IMAGE_SIZE, Backbone
 from domainbed_drm.networks.frozen import FrozenBackbone, frozen_backbone
-from domainbed_drm.spec import RunSpec
 from domainbed_drm.training.splits import Split, make_splits
 
 
 @dataclass
 class RunData:
-    domains: list[Any]
+    domains: list[Domain]
     splits: list[Split]
     image_shape: tuple[int, ...]
     classes: list[str]
@@ -45,7 +45,7 @@ def open_data(spec: RunSpec, hparams: Hparams) -> RunData:
     for attribute in ("input_shape", "num_classes"):
         if not hasattr(dataset, attribute):
             raise InputError(f"the dataset {spec.info.name} has no {attribute}")
-    domains = [dataset[index] for index in range(len(spec.info.domains))]
+    domains = [as_domain(dataset[index]) for index in range(len(spec.info.domains))]
     shape = tuple(int(side) for side in dataset.input_shape)
     if hparams.get("image_size", IMAGE_SIZE) not in (IMAGE_SIZE, shape[-1]):
         raise InputError(f"image_size doesn't apply to {spec.info.name}, whose inputs have the shape {shape}")

@@ -1,74 +1,205 @@
-"""Accuracies and diagnostics."""
+"""Which splits a checkpoint scores, and the scores' part of its record."""
 
 import math
+import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from domainbed_drm.algorithms.base import Prediction, entropy, evaluating
-from domainbed_drm.processes import StopRequest
-from domainbed_drm.randomness import side_stream
-from domainbed_drm.records import Record
-from domainbed_drm.seeding import seed_hash
-from domainbed_drm.spec import RunSpec
+from domainbed_drm.algorithms.base import Predictor, Trainable, evaluating
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.processes import StopRequest
+from domainbed_drm.core.records import Record, accuracy_key
+from domainbed_drm.core.registry import ADAPTERS
+from domainbed_drm.core.seeding import seed_hash
+from domainbed_drm.core.selection import is_new_best, source_validation
+from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.variants import Family, Variant, merge_variants
+from domainbed_drm.datasets.base import Batch
+from domainbed_drm.networks.backbone import Backbone
+from domainbed_drm.runtime.device import wait_for
+from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.training.data import RunData
-from domainbed_drm.training.device import wait_for
-from domainbed_drm.training.loader import Batch, Loader
-from domainbed_drm.training.report import source_validation
+from domainbed_drm.training.learner import Learner
+from domainbed_drm.training.loader import Loader
+from domainbed_drm.training.scorers import (
+    AdapterScorer,
+    AlgorithmScorer,
+    Inputs,
+    ModelScorer,
+    Scorer,
+    Scores,
+    as_class_logits,
+)
 from domainbed_drm.training.splits import Split
 
 CALIBRATION_SAMPLES = 4096
+PROBE_SAMPLES = 8
 
 
 class Interrupted(Exception):
     """The run was told to stop."""
 
 
-@dataclass(frozen=True)
-class Scores:
-    accuracy: float
-    variants: dict[str, float]
-    diagnostics: dict[str, float]
-    same_as: str
+@dataclass
+class Evaluation:
+    fields: Record = field(default_factory=lambda: {"variants": {}, "diagnostics": {}})
+    improved: dict[str, float] = field(default_factory=dict)  # the variants at their best validation so far
+
+    def add(self, split: Split, scores: Scores) -> None:
+        for variant, accuracy in scores.accuracies().items():
+            self.accuracies_of(variant)[accuracy_key(split.domain, split.part)] = accuracy
+        for name, mean in scores.diagnostics().items():
+            self.fields["diagnostics"].setdefault(name, {})[split.name] = mean
+
+    def accuracies_of(self, variant: str) -> dict[str, Any]:
+        return self.fields["variants"].setdefault(variant, {}) if variant else self.fields
 
 
-def infer(algorithm: Any, x: Tensor) -> Prediction:
-    """Works on any class with `predict`, whether or not it derives from ours."""
-    return algorithm.infer(x) if hasattr(algorithm, "infer") else Prediction(algorithm.predict(x))
+@dataclass
+class _Reader:
+    spec: RunSpec
+    loader: Loader
+    batch_size: int
+    step: int
+    stop: StopRequest = field(default_factory=StopRequest)
+
+    def batches(self, split: Split, size: int | None = None, most: int | None = None) -> Iterator[Batch]:
+        key = (self.spec.seed, self.step, split.name)
+        for batch in self.loader.in_order(split.domain, split.indices[:most], size or self.batch_size, key):
+            if self.stop:
+                raise Interrupted
+            yield batch
+
+    def own_stream(self, split: Split) -> AbstractContextManager[None]:
+        return side_stream(seed_hash(self.spec.seed, self.step, split.name))
+
+    def source_index(self, split: Split) -> int | None:
+        return self.spec.sources.index(split.domain) if split.domain in self.spec.sources else None
 
 
-def score(algorithm: Any, batches: Iterable[Batch]) -> Scores:
-    """One forward pass for each batch. Totals stay on the device until the end."""
-    correct: Any = 0
-    sums: Any = 0
-    samples = 0
-    for x, y in batches:
-        prediction = infer(algorithm, x)
-        logits = torch.stack([prediction.logits, *prediction.variants.values()])
-        if logits.dim() != 3 or logits.shape[1] != len(x):
-            raise ValueError(f"predict must give (samples, classes), and gave {tuple(logits.shape[1:])}")
-        if logits.shape[2] == 1:  # one logit for two classes
-            logits = torch.cat([torch.zeros_like(logits), logits], dim=2)
-        diagnostics = {"entropy": entropy(logits[0])} | prediction.diagnostics
-        correct = correct + (logits.max(dim=2).indices == y).sum(dim=1)
-        sums = sums + torch.stack([values.double().sum() for values in diagnostics.values()])
-        samples += len(x)
-    own, *others = (count / samples for count in correct.tolist())
-    means = (total / samples for total in sums.tolist())
-    return Scores(
-        own,
-        dict(zip(prediction.variants, others, strict=True)),
-        dict(zip(diagnostics, means, strict=True)),
-        prediction.same_as,
-    )
+class Evaluator:
+    """Scores a run's splits. It leaves the training's random streams where they were."""
+
+    def __init__(self, spec: RunSpec, hparams: Hparams, data: RunData, loader: Loader, learner: Learner):
+        self.spec, self.hparams, self.data, self.loader, self.learner = spec, hparams, data, loader, learner
+        self.algorithm = learner.algorithm
+        is_light = Backbone.of(hparams, data.input_shape).is_light
+        self.batch_size = self.algorithm.eval_batch_size(_batch_size(data.input_shape, loader.device, is_light))
+        self.validation_splits = [data.split(domain, "out") for domain in spec.sources]
+        self.mode = spec.eval
+        self.calibrated = False  # for an evaluation that was interrupted
+        self.best_validation: dict[str, float] = {}  # by variant
+
+    def evaluate(self, models: Sequence[tuple[str, Predictor]], stop: StopRequest) -> Evaluation:
+        """Of the algorithm as it is now, of these models from hooks, and of the adapters."""
+        if not self.calibrated:
+            self._calibrate(self.algorithm)
+            self.calibrated = True
+        scorers = self._scorers(models, stop)
+        evaluation = Evaluation()
+        for scorer in scorers:
+            self._score_with(scorer, evaluation)
+
+        described = [variant for scorer in scorers for variant in scorer.variants]
+        evaluation.fields["variant_info"] = [variant.stored() for variant in described]
+        if scorers[0].same_as:
+            evaluation.fields["predict_variant"] = scorers[0].same_as
+        if self._is_last_step:
+            evaluation.fields |= self._costs()
+        self.best_validation |= evaluation.improved
+        self.calibrated = False
+        return evaluation
+
+    def validation_loss(self) -> float:
+        reader, losses = self._reader(), []
+        for split in self.validation_splits:
+            total: Any = 0
+            with reader.own_stream(split), evaluating(self.algorithm):
+                for x, y in reader.batches(split):
+                    (logits,) = as_class_logits(self.algorithm.predict(x)[None], len(y))
+                    total += F.cross_entropy(logits, y, reduction="sum").double()
+            losses.append(float(total) / len(split))
+        return fmean(losses)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"mode": self.mode, "calibrated": self.calibrated, "best_validation": self.best_validation}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+
+    @property
+    def _is_last_step(self) -> bool:
+        return self.learner.steps_done == self.spec.steps
+
+    def _reader(self) -> _Reader:
+        return _Reader(self.spec, self.loader, self.batch_size, self.learner.steps_done - 1)
+
+    def _calibrate(self, model: Trainable) -> None:
+        reader = self._reader()
+        splits = [self.data.split(domain, "in") for domain in self.spec.sources]
+        sources = [Inputs(partial(reader.batches, split, most=CALIBRATION_SAMPLES)) for split in splits]
+        with side_stream(seed_hash(self.spec.seed, reader.step, "calibrate")), evaluating(model):
+            model.calibrate(sources)
+
+    def _scorers(self, models: Sequence[tuple[str, Predictor]], stop: StopRequest) -> list[Scorer]:
+        probe, _ = next(self._reader().batches(self.validation_splits[0], most=PROBE_SAMPLES))
+        reader = replace(self._reader(), stop=stop)
+        scorers: list[Scorer] = [AlgorithmScorer(reader, self.algorithm, probe, Path(self.spec.output_dir))]
+        # A copy of a transductive algorithm is transductive too.
+        own = merge_variants([scorers[0].variants, [Variant("")]])[""]
+        for name, model in models:
+            if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
+                raise InputError(f"a hook's model needs a name of letters, digits, _, . and -; got {name!r}")
+            if isinstance(model, Trainable) and model is not self.algorithm:
+                self._calibrate(model)
+            variant = replace(own, name=name, family=Family.HOOK, shown=True)
+            scorers.append(ModelScorer(reader, variant, model, probe))
+        for name in self.spec.adapters:
+            scorers.append(AdapterScorer(reader, name, ADAPTERS[name], self.algorithm, self.hparams))
+        return scorers
+
+    def _score_with(self, scorer: Scorer, evaluation: Evaluation) -> None:
+        validated = scorer.validate(self.validation_splits)
+        names = list(validated[0].correct)
+        if taken := [name for name in names if name in evaluation.fields["variants"]]:
+            raise InputError(f"two of this run's variants are named {taken[0]!r}; rename the hook's or the adapter's")
+        for split, scores in zip(self.validation_splits, validated, strict=True):
+            evaluation.add(split, scores)
+
+        validation = {name: source_validation(evaluation.accuracies_of(name), self.spec.sources) for name in names}
+        improved = {name: v for name, v in validation.items() if is_new_best(v, self.best_validation.get(name))}
+        evaluation.improved |= improved
+        for split in self.data.splits:
+            if split not in self.validation_splits and self._is_wanted(split, bool(improved)):
+                evaluation.add(split, scorer.score(split))
+        scorer.finish()
+
+    def _is_wanted(self, split: Split, has_improved: bool) -> bool:
+        if self._is_last_step or self.mode == "all":
+            return True
+        if split.domain not in self.spec.test_envs or split.part == "uda":
+            return False
+        return self.mode == "needed" or (has_improved and split.part == "in")
+
+    def _costs(self) -> Record:
+        x, _ = next(self._reader().batches(self.validation_splits[0], most=64))
+        with side_stream(0), evaluating(self.algorithm):
+            seconds = inference_time(self.algorithm, x)
+        return {"n_parameters": sum(p.numel() for p in self.algorithm.parameters()), "inference_time": seconds}
 
 
-def inference_time(algorithm: Any, x: Tensor) -> float:
+def inference_time(algorithm: Predictor, x: Tensor) -> float:
     """Seconds for each sample of `predict`: the best of up to five passes, or of those that fit in 0.1 s."""
     times: list[float] = []
     while len(times) < 5 and sum(times) < 0.1:
@@ -78,80 +209,6 @@ def inference_time(algorithm: Any, x: Tensor) -> float:
         wait_for(x.device)
         times.append(time.perf_counter() - start)
     return min(times) / len(x)
-
-
-class Evaluator:
-    """Scores a run's splits. It leaves the training's random streams where they were."""
-
-    def __init__(self, spec: RunSpec, algorithm: Any, data: RunData, loader: Loader, is_light: bool, stop: StopRequest):
-        self.spec, self.algorithm, self.data, self.loader, self.stop = spec, algorithm, data, loader, stop
-        proposed = _batch_size(data.input_shape, loader.device, is_light)
-        self.batch_size = algorithm.eval_batch_size(proposed) if hasattr(algorithm, "eval_batch_size") else 64
-
-    def calibrate(self, step: int) -> None:
-        if not hasattr(self.algorithm, "calibrate"):
-            return
-        splits = [self.data.split(domain, "in") for domain in self.spec.sources]
-        sources = [_Inputs(partial(self._batches, split, step, CALIBRATION_SAMPLES)) for split in splits]
-        with side_stream(seed_hash(self.spec.seed, step, "calibrate")), evaluating(self.algorithm):
-            self.algorithm.calibrate(sources)
-
-    def evaluate(self, step: int, mode: str, best: dict[str, float]) -> tuple[Record, dict[str, float]]:
-        """The scores' part of a record, and the source validation of each variant that beats its `best`."""
-        spec = self.spec
-        record: Record = {"variants": {}, "diagnostics": {}}
-        for domain in spec.sources:
-            self._add(record, self.data.split(domain, "out"), step)
-        validation = {
-            name: source_validation(of, spec.sources) for name, of in ({"": record} | record["variants"]).items()
-        }
-        improved = {name: value for name, value in validation.items() if value > best.get(name, -1)}
-
-        is_last = step == spec.steps - 1
-        for split in self.data.splits:
-            if split.domain in spec.test_envs and split.part != "uda":
-                wanted = mode != "selected" or bool(improved and split.part == "in")
-            else:
-                wanted = mode == "all"
-            if (wanted or is_last) and f"{split.name}_acc" not in record:
-                self._add(record, split, step)
-        if is_last:
-            record["n_parameters"] = sum(parameter.numel() for parameter in self.algorithm.parameters())
-            x, _ = next(self._batches(self.data.split(spec.sources[0], "out"), step, 64))
-            with side_stream(0), evaluating(self.algorithm):
-                record["inference_time"] = inference_time(self.algorithm, x)
-        return record, improved
-
-    def _add(self, record: Record, split: Split, step: int) -> None:
-        with side_stream(seed_hash(self.spec.seed, step, split.name)), evaluating(self.algorithm):
-            scores = score(self.algorithm, self._until_stopped(self._batches(split, step)))
-        record[f"{split.name}_acc"] = scores.accuracy
-        for name, accuracy in scores.variants.items():
-            record["variants"].setdefault(name, {})[f"{split.name}_acc"] = accuracy
-        for name, mean in scores.diagnostics.items():
-            record["diagnostics"].setdefault(name, {})[split.name] = mean
-        if scores.same_as:
-            record["predict_variant"] = scores.same_as
-
-    def _batches(self, split: Split, step: int, most: int | None = None) -> Iterator[Batch]:
-        key = (self.spec.seed, step, split.name)
-        return self.loader.in_order(split.domain, split.indices[:most], self.batch_size, key)
-
-    def _until_stopped(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            if self.stop:
-                raise Interrupted
-            yield batch
-
-
-class _Inputs:
-    """Batches without their labels, loaded only when asked for, and as often."""
-
-    def __init__(self, batches: Callable[[], Iterator[Batch]]):
-        self._batches = batches
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (x for x, _ in self._batches())
 
 
 def _batch_size(input_shape: Sequence[int], device: torch.device, is_light: bool) -> int:

@@ -8,16 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset
 
-from domainbed_drm.datasets.augmentation import Augmentation
-from domainbed_drm.datasets.base import TensorDomain
-from domainbed_drm.datasets.images import ImageDomain
-from domainbed_drm.randomness import seed_host, side_stream
-from domainbed_drm.seeding import seed_hash
+from domainbed_drm.core.seeding import seed_hash
+from domainbed_drm.datasets.base import Batch, as_domain
+from domainbed_drm.datasets.images.augmentation import Augmentation
+from domainbed_drm.runtime.randomness import seed_host, side_stream
 from domainbed_drm.training.loader_pool import LoaderPool
-
-Batch = tuple[Tensor, Tensor]
 
 MOST_BYTES_ON_DEVICE = 2**28  # for each domain
 
@@ -33,10 +29,10 @@ class Request(NamedTuple):
 
 class Loader:
     def __init__(self, domains: Sequence[Any], device: torch.device, workers: int):
-        self.domains = list(domains)
+        self.domains = [as_domain(domain) for domain in domains]
         self.device = device
         self.workers = workers
-        self._stored = {i: tensors for i, domain in enumerate(domains) if (tensors := stored_tensors(domain))}
+        self._stored = {i: tensors for i, domain in enumerate(self.domains) if (tensors := domain.in_memory())}
         self._resident = {
             i: (inputs.to(device), labels.to(device))
             for i, (inputs, labels) in self._stored.items()
@@ -80,10 +76,10 @@ class Loader:
         """The requests, with a bounded number being loaded ahead."""
         ahead: deque[tuple[Request, Future[Batch] | None]] = deque()
         for request in requests:
-            in_background = self._threads and request.domain not in self._resident
-            ahead.append(
-                (request, self._threads.submit(self._on_host, request) if self._threads and in_background else None)
-            )
+            loading = None
+            if self._threads and request.domain not in self._resident:
+                loading = self._threads.submit(self._on_host, request)
+            ahead.append((request, loading))
             if len(ahead) > (2 * self.workers if self._threads else 0):
                 yield ahead.popleft()
         yield from ahead
@@ -95,9 +91,9 @@ class Loader:
         else:
             x, y = self._to_device(loading.result() if loading else self._on_host(request))
         domain = self.domains[request.domain]
-        if getattr(domain, "augments_batches", False):
+        if domain.augments_batches:
             x = Augmentation.drawn(seed_hash(*request.key), request.start, len(x)).apply(x)
-        return (domain.to_input(x) if hasattr(domain, "to_input") else x), y.long()
+        return domain.to_input(x), y.long()
 
     def _on_host(self, request: Request) -> Batch:
         if request.domain in self._stored:
@@ -123,23 +119,10 @@ class Loader:
 
     def _read(self, request: Request) -> tuple[np.ndarray, np.ndarray]:
         domain = self.domains[request.domain]
-        read = domain.read_stored if hasattr(domain, "read_stored") else domain.__getitem__
         inputs, labels = [], []
         for position, index in enumerate(request.indices.tolist(), request.start):
             seed_host(seed_hash(*request.key, position))
-            x, y = read(index)
+            x, y = domain.read_stored(index)
             inputs.append(np.asarray(x))
             labels.append(int(y))
         return np.stack(inputs), np.array(labels)
-
-
-def stored_tensors(domain: Any) -> Batch | None:
-    """A domain's inputs and labels, unless reading a sample runs code of its own."""
-    reader = getattr(type(domain), "__getitem__", None)
-    if reader is TensorDomain.__getitem__:
-        return domain.inputs, domain.labels
-    if reader is ImageDomain.__getitem__ and domain.pixels is not None:
-        return domain.pixels, torch.from_numpy(domain.targets)
-    if reader is TensorDataset.__getitem__ and len(domain.tensors) == 2:
-        return domain.tensors
-    return None

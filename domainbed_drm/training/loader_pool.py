@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from domainbed_drm.errors import InputError, describe
-from domainbed_drm.processes import STOP_SIGNALS, die_with_parent
+from domainbed_drm.core.errors import InputError, describe
+from domainbed_drm.core.processes import STOP_SIGNALS, die_with_parent
 
 
 class LoaderPool:

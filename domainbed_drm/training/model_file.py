@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,35 +10,67 @@ from typing import Any
 import torch
 
 from domainbed_drm.algorithms.base import Algorithm
-from domainbed_drm.errors import InputError, describe
-from domainbed_drm.hparams import Hparams
+from domainbed_drm.algorithms.building import Blueprint
+from domainbed_drm.core.errors import InputError, describe
+from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.registry import ALGORITHMS
+from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.networks.backbone import Backbone, check_backbone_name
 from domainbed_drm.networks.frozen import FrozenNeck, frozen_backbone
 from domainbed_drm.networks.pretrained import architecture_only
-from domainbed_drm.randomness import side_stream
-from domainbed_drm.registry import ALGORITHMS
-from domainbed_drm.spec import RunSpec
+from domainbed_drm.runtime.module_state import cpu_copy, load_weights
+from domainbed_drm.runtime.randomness import side_stream
+from domainbed_drm.runtime.tensor_files import Unreadable, load_tensors, save_tensors
 from domainbed_drm.training.data import RunData
-from domainbed_drm.training.state import load_weights
-from domainbed_drm.training.tensor_files import Unreadable, load_tensors, save_tensors
 
 
-def write_model_file(
-    path: Path, snapshot: dict[str, Any], spec: RunSpec, args: dict[str, Any], hparams: Hparams, data: RunData
-) -> None:
-    description = {
-        "args": args,
-        "model_input_shape": data.input_shape,
-        "model_num_classes": len(data.classes),
-        "model_num_domains": len(spec.sources),
-        "model_hparams": hparams,
-        "sources": [spec.info.domains[domain] for domain in spec.sources],
-        "classes": data.classes,
-        "image_shape": data.image_shape,
-        "preprocessing": data.preprocessing and asdict(data.preprocessing),
-        "backbone_digest": data.frozen.digest if data.frozen else "",
-    }
-    save_tensors(path, description | snapshot)
+class ModelKeeper:
+    """Writes a run's model files. A hook's model gets its own, as model+NAME.pkl, if it is a copy of the algorithm."""
+
+    def __init__(self, spec: RunSpec, args: dict[str, Any], hparams: Hparams, data: RunData):
+        self.spec = spec
+        self.best: dict[str, dict[str, Any]] = {}  # by variant
+        self._description = {
+            "args": args,
+            "model_input_shape": data.input_shape,
+            "model_num_classes": len(data.classes),
+            "model_num_domains": len(spec.sources),
+            "model_hparams": hparams,
+            "sources": [spec.info.domains[domain] for domain in spec.sources],
+            "classes": data.classes,
+            "image_shape": data.image_shape,
+            "preprocessing": data.preprocessing and asdict(data.preprocessing),
+            "backbone_digest": data.frozen.digest if data.frozen else "",
+        }
+
+    def after_record(self, step: int, models: Mapping[str, Any], improved: Iterable[str]) -> None:
+        """`models` is by variant, with the algorithm under the empty name."""
+        spec, is_last = self.spec, step == self.spec.steps - 1
+        for name, model in models.items():
+            is_best = spec.save_best_model and name in improved
+            if spec.skip_model_save or type(model) is not type(models[""]):
+                continue
+            if is_best or is_last or spec.save_model_every_checkpoint:
+                snapshot = {"step": step, "model_dict": cpu_copy(model.state_dict())}
+            if is_best:
+                self.best[name] = snapshot
+            if spec.save_model_every_checkpoint:
+                self._write(f"model_step{step}", name, snapshot)
+            if is_last:
+                self._write("model", name, snapshot)
+        if is_last and not spec.skip_model_save:
+            for name, snapshot in self.best.items():
+                self._write("model_best", name, snapshot)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.best
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best = dict(state)
+
+    def _write(self, stem: str, variant: str, snapshot: dict[str, Any]) -> None:
+        name = f"{stem}+{variant}.pkl" if variant else f"{stem}.pkl"
+        save_tensors(Path(self.spec.output_dir, name), self._description | snapshot)
 
 
 def load_model(
@@ -77,8 +109,8 @@ def build_model(
     try:
         check_backbone_name(values.get("backbone", "auto"))
         with architecture_only(), side_stream(0):
-            shape = tuple(saved["model_input_shape"])
-            model = ALGORITHMS[name](shape, saved["model_num_classes"], saved["model_num_domains"], values)
+            sizes = tuple(saved["model_input_shape"]), saved["model_num_classes"], saved["model_num_domains"]
+            model = Blueprint(ALGORITHMS[name], *sizes, values, saved["args"]["steps"]).build().algorithm
         load_weights(model, saved["model_dict"])
     except (RuntimeError, ValueError, KeyError) as error:
         raise InputError(f"the model file doesn't fit {name} as it is defined now: {describe(error)}") from error

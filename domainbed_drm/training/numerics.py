@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from domainbed_drm.errors import InputError
+from domainbed_drm.core.errors import InputError
 from domainbed_drm.networks.encoder import Encoder
 
 # Past its own limit torch would run eagerly without a word, and a job's rounding would depend on the jobs before it.

@@ -2,11 +2,11 @@
 
 from contextlib import nullcontext
 
-from domainbed_drm.files import check_writable
+from domainbed_drm.core.files import check_writable
+from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.networks import Featurizer
 from domainbed_drm.networks.pretrained import architecture_only
-from domainbed_drm.randomness import side_stream
-from domainbed_drm.spec import RunSpec
+from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.training.data import open_data
 
 

@@ -2,15 +2,32 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
-from typing import Any
 
 import numpy as np
 
-from domainbed_drm.randomness import side_stream
-from domainbed_drm.training.loader import Batch, Loader, Request, stored_tensors
+from domainbed_drm.algorithms.base import Minibatches, Unlabeled
+from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.datasets.base import Batch, Domain
+from domainbed_drm.training.data import RunData
+from domainbed_drm.training.loader import Loader, Request
 from domainbed_drm.training.splits import Split
 
 _STEPS_PER_DRAW = 100  # indices reach the device a block at a time
+
+
+def update_arguments(
+    spec: RunSpec, hparams: Hparams, data: RunData, loader: Loader, steps: range
+) -> Iterator[tuple[Minibatches, Unlabeled]]:
+    """What `update` gets at each of the steps."""
+    splits = [data.split(domain, "in") for domain in spec.sources]
+    n_sources, is_adapting = len(splits), spec.task == "domain_adaptation"
+    if is_adapting:
+        splits += [split for split in data.splits if split.part == "uda"]
+    balanced = hparams.get("class_balanced", False)
+    for batches in training_batches(loader, splits, hparams["batch_size"], balanced, spec.seed, steps):
+        unlabelled = [x for x, _ in batches[n_sources:]]
+        yield batches[:n_sources], unlabelled if is_adapting else None
 
 
 def training_batches(
@@ -38,13 +55,7 @@ def _requests(
         yield Request(split.domain, block[row], (seed, step, split.name, "train"))
 
 
-def _class_weights(domain: Any, split: Split) -> np.ndarray:
-    if stored := stored_tensors(domain):
-        labels = stored[1].long().numpy()[split.indices]
-    elif hasattr(domain, "targets"):
-        labels = np.asarray(domain.targets)[split.indices]
-    else:
-        with side_stream(0):
-            labels = np.array([int(domain[index][1]) for index in split.indices.tolist()])
+def _class_weights(domain: Domain, split: Split) -> np.ndarray:
+    labels = domain.labels_at(split.indices)
     weights = 1 / np.bincount(labels)[labels]
     return weights / weights.sum()

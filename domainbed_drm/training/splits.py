@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from domainbed_drm.errors import InputError
-from domainbed_drm.seeding import seed_hash
-from domainbed_drm.spec import RunSpec
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.seeding import seed_hash
+from domainbed_drm.core.spec import RunSpec
 
 
 @dataclass(frozen=True, eq=False)

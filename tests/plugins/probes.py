@@ -10,7 +10,7 @@ import torch
 
 from domainbed_drm import register_algorithm
 from domainbed_drm.algorithms import ERM
-from domainbed_drm.training import device
+from domainbed_drm.runtime import device
 
 
 def trace(algorithm, event):

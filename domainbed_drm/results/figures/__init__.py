@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from domainbed_drm.errors import log
-from domainbed_drm.plotting import Drawing, add_legend, set_title
+from domainbed_drm.core.errors import log
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.figures import accuracy, heads
+from domainbed_drm.results.plotting import Drawing, add_legend, set_title
 from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, all_rows
 from domainbed_drm.results.selection import HEADINGS
 
@@ -40,11 +40,9 @@ def draw_figures(experiments: Sequence[Experiment], rules: Sequence[str]) -> Ite
         for name, (title, *more), figure in found:
             if figure is None:
                 continue
-            labels = [
-                text for panel in figure.axes for text in (panel.get_title(), *panel.get_legend_handles_labels()[1])
-            ]
-            more += [f"{TRANSDUCTIVE_MARK} transductive"] * any(text.endswith(TRANSDUCTIVE_MARK) for text in labels)
-            lines = [f"{dataset}: {title}", *["; ".join(more)] * bool(more)]
+            if figure.has_transductive:
+                more.append(f"{TRANSDUCTIVE_MARK} transductive")
+            lines = [f"{dataset}: {title}", "; ".join(more)] if more else [f"{dataset}: {title}"]
             set_title(figure, *lines)
             add_legend(figure)
             yield Drawing(name, ". ".join(lines) + ".", figure)

@@ -4,21 +4,22 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from domainbed_drm.plotting import line_style, panels, plain
+from domainbed_drm.core.variants import SCOPES, Choice, Family
 from domainbed_drm.results.cells import Cell, row_of
 from domainbed_drm.results.experiments import Experiment
 from domainbed_drm.results.loading import IN, OUT, RunScores
+from domainbed_drm.results.plotting import Plot, line_style, panels, plain
 from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, Row, name_of, rows_of
-from domainbed_drm.variants import AUTO, SCOPES, Choice, other_scope, parse_choice
 
 AVERAGE_ACCURACY = "Mean test accuracy (%)"
 _MOST_POINTS = 20
+_DASHES = ("-", ":", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (1, 3)))
 # Each gives a run's values by step, for one variant.
 _CURVES: dict[str, Callable[[RunScores, int], np.ndarray]] = {
     "Training loss": lambda run, variant: run.details.losses if variant == 0 else np.full(len(run.steps), np.nan),
@@ -27,23 +28,26 @@ _CURVES: dict[str, Callable[[RunScores, int], np.ndarray]] = {
 }
 
 
-def curves(group: Sequence[Experiment]) -> Figure | None:
+def curves(group: Sequence[Experiment]) -> Plot | None:
     """A column for each held-out domain. No selection rule enters."""
     group = [e for e in group if any(len(run.test_envs) == 1 for run in e.runs.values())]
     if not group:
         return None
     domains = group[0].domains
     figure, axes = panels(len(_CURVES), len(domains), size=(3.8, 2.5), sharex=True, sharey="row")
-    lines = [(e, variant) for e in group for variant in dict.fromkeys(["", other_scope(e.predict_variant)])]
-    for experiment, variant in lines:
+    rows = [Row(experiment, variant, []) for experiment in group for variant in experiment.variants]
+    rows = [row for row in rows if row.is_headline]
+    figure.has_transductive = any(row.is_transductive for row in rows)
+    for row in rows:
+        experiment, variant = row.experiment, row.variant
         runs = [run for run in experiment.runs.values() if len(run.test_envs) == 1 and variant in run.variants]
         first = min((run.draw for run in runs), default=0)
         for target, column in enumerate(axes.T):
             own = [run for run in runs if run.test_envs == (target,) and run.draw == first]
             for panel, read in zip(column, _CURVES.values(), strict=True):
                 steps, means = _mean_by_step([(run.steps, read(run, run.variants.index(variant))) for run in own])
-                style = _style(group.index(experiment), variant) | {"markevery": max(1, len(steps) // 5)}
-                panel.plot(steps, means, label=plain(Row(experiment, variant, []).title), **style)
+                style = _style(row, rows) | {"markevery": max(1, len(steps) // 5)}
+                panel.plot(steps, means, label=plain(row.title), **style)
     for column, domain in zip(axes.T, domains, strict=True):
         column[0].set_title(plain(f"{domain} held out"))
         column[-1].set_xlabel("Step")
@@ -52,9 +56,12 @@ def curves(group: Sequence[Experiment]) -> Figure | None:
     return figure
 
 
-def _style(index: int, variant: str) -> dict[str, Any]:
-    """An algorithm has one colour and marker. Its line for the other scope is dotted, with hollow markers."""
-    return line_style(index) | ({"linestyle": ":", "markerfacecolor": "white"} if variant else {"linestyle": "-"})
+def _style(row: Row, rows: Sequence[Row]) -> dict[str, Any]:
+    """An algorithm has one colour and marker. Its further variants differ in their dashes, and have hollow markers."""
+    experiments = list(dict.fromkeys(other.experiment for other in rows))
+    position = [other.variant for other in rows if other.experiment is row.experiment].index(row.variant)
+    style = line_style(experiments.index(row.experiment)) | {"linestyle": _DASHES[position % len(_DASHES)]}
+    return style | {"markerfacecolor": "white"} if row.variant else style
 
 
 def _mean_by_step(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[list[int], list[float]]:
@@ -67,46 +74,53 @@ def _mean_by_step(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[list[i
     return whole, [float(np.mean(found[step])) for step in whole]
 
 
-def against_gamma(rows: Sequence[Row], rule: str) -> Figure | None:
-    averages: dict[Experiment, dict[str, Cell]] = defaultdict(dict)
+def against_gamma(rows: Sequence[Row], rule: str) -> Plot | None:
+    weighed: dict[Experiment, dict[Choice, Cell]] = defaultdict(dict)
+    uniform: dict[Experiment, Cell] = {}
     for row in rows:
-        if row.variant and (average := row_of(row.by_domain)[-1]):
-            averages[row.experiment][row.variant] = average
-    choices = [c for of in averages.values() for name in of if (c := parse_choice(name)) and c.selector != AUTO]
-    if not choices:
+        variant, average = row.described, row_of(row.by_domain)[-1]
+        if average and variant.family == Family.SELECTOR:
+            settings = variant.settings
+            weighed[row.experiment][Choice(settings["selector"], settings["scope"], float(settings["gamma"]))] = average
+        elif average and variant.family == Family.ENSEMBLE:
+            uniform[row.experiment] = average
+    if not weighed:
         return None
-    selectors, gammas = list(dict.fromkeys(c.selector for c in choices)), sorted({0, *(c.gamma for c in choices)})
-    figure, axes = panels(len(SCOPES), len(averages), size=(3.4, 2.7), sharex=True, sharey=True)
-    for column, (experiment, cells) in zip(axes.T, averages.items(), strict=True):
+    choices = list(chain.from_iterable(weighed.values()))
+    selectors = list(dict.fromkeys(choice.selector for choice in choices))
+    gammas = sorted({choice.gamma for choice in choices})
+    figure, axes = panels(len(SCOPES), len(weighed), size=(3.4, 2.7), sharex=True, sharey=True)
+    figure.has_transductive = True
+    for column, (experiment, cells) in zip(axes.T, weighed.items(), strict=True):
         for panel, scope in zip(column, SCOPES, strict=True):
             for index, selector in enumerate(selectors):
-                points = [cells.get(Choice(selector, scope, gamma).name) for gamma in gammas]
-                places = np.arange(len(gammas)) + 0.05 * (index - (len(selectors) - 1) / 2)  # so that bars don't hide
+                points = [uniform.get(experiment), *(cells.get(Choice(selector, scope, gamma)) for gamma in gammas)]
+                places = np.arange(len(points)) + 0.05 * (index - (len(selectors) - 1) / 2)  # so that bars don't hide
                 means, errors = _means_and_errors(points)
                 panel.errorbar(places, means, errors, label=plain(selector), elinewidth=0.8, **line_style(index))
-            mark = f" {TRANSDUCTIVE_MARK}" * (scope == "batch")
+            mark = f" {TRANSDUCTIVE_MARK}" if scope == "batch" else ""
             panel.set_title(plain(f"{name_of(experiment)}, by {scope}{mark}"))
-        names = {0: "0\nuniform", math.inf: "∞\none head"}
-        column[-1].set_xticks(range(len(gammas)), [names.get(gamma, f"{gamma:g}") for gamma in gammas])
+        names = ["0\nuniform", *("∞\none head" if gamma == math.inf else f"{gamma:g}" for gamma in gammas)]
+        column[-1].set_xticks(range(len(names)), names)
         column[-1].set_xlabel("γ (bars: standard error)")
     for panel in axes[:, 0]:
         panel.set_ylabel(AVERAGE_ACCURACY)
     return figure
 
 
-def against_draws(rows: Sequence[Row], rule: str) -> Figure | None:
+def against_draws(rows: Sequence[Row], rule: str) -> Plot | None:
     """What the table would have shown after the first n draws."""
     rows = [row for row in rows if row.is_headline and all(row.by_domain)]
     if not rows:
         return None
     figure, axes = panels(1, 1, size=(8.0, 3.6 + 0.1 * len(rows)))
     panel = axes[0, 0]
-    experiments = list(dict.fromkeys(row.experiment for row in rows))
+    figure.has_transductive = any(row.is_transductive for row in rows)
     for row in rows:
         total = len(row.experiment.draws)
         counts = sorted(set(np.linspace(1, total, min(total, _MOST_POINTS)).round().astype(int).tolist()))
         means, _ = _means_and_errors([average_after(row, rule, count) for count in counts])
-        panel.plot(counts, means, label=plain(row.title), **_style(experiments.index(row.experiment), row.variant))
+        panel.plot(counts, means, label=plain(row.title), **_style(row, rows))
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     panel.set(xlabel="Draws of hyperparameters", ylabel=AVERAGE_ACCURACY)
     return figure

@@ -5,17 +5,16 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from domainbed_drm.plotting import grouped_bars, heatmap, panels, plain
 from domainbed_drm.results.loading import IN, OUT
+from domainbed_drm.results.plotting import Plot, grouped_bars, heatmap, panels, plain
 from domainbed_drm.results.rows import Row, name_of
 from domainbed_drm.results.selection import Selected
 
 ENTROPY = "Mean entropy (nats)"
 
 
-def head_entropy(rows: Sequence[Row], rule: str) -> Figure | None:
+def head_entropy(rows: Sequence[Row], rule: str) -> Plot | None:
     """Figure 3 (a). The last domain is held out, as −90% is in the paper."""
     if not (rows := _with_heads(rows)):
         return None
@@ -32,12 +31,13 @@ def head_entropy(rows: Sequence[Row], rule: str) -> Figure | None:
     return figure
 
 
-def source_and_test_entropy(rows: Sequence[Row], rule: str) -> Figure | None:
+def source_and_test_entropy(rows: Sequence[Row], rule: str) -> Plot | None:
     """Figure 3 (b), over all choices of the held-out domain."""
     rows = [r for r in rows if not r.variant and all(r.by_domain) and not np.isnan(prediction_entropy(r)).any()]
     if not rows:
         return None
     figure, axes = panels(1, 1, size=(1.25 * len(rows), 3.2))
+    figure.has_transductive = any(row.is_transductive for row in rows)
     values = np.array([prediction_entropy(row) for row in rows]).T
     grouped_bars(axes[0, 0], [row.title for row in rows], ["Source domains", "Held-out domain"], values)
     for bars in axes[0, 0].containers:
@@ -46,7 +46,7 @@ def source_and_test_entropy(rows: Sequence[Row], rule: str) -> Figure | None:
     return figure
 
 
-def entropy_matrix(rows: Sequence[Row], rule: str) -> Figure | None:
+def entropy_matrix(rows: Sequence[Row], rule: str) -> Plot | None:
     """Figure 3 (c), over the selected models that trained on both the row's domain and the column's.
 
     With held-out domains in it, whose entropy is higher, a domain's own head would look surer than it is.
@@ -58,7 +58,7 @@ def entropy_matrix(rows: Sequence[Row], rule: str) -> Figure | None:
     return _heatmaps(rows, [name_of(row.experiment) for row in rows], matrices, "Domain of the samples", ENTROPY)
 
 
-def head_choice(rows: Sequence[Row], rule: str) -> Figure | None:
+def head_choice(rows: Sequence[Row], rule: str) -> Plot | None:
     """Under the selector and scope of the algorithm's own `predict`."""
     if not (rows := _with_heads(rows)):
         return None
@@ -68,7 +68,9 @@ def head_choice(rows: Sequence[Row], rule: str) -> Figure | None:
         for row in rows
     ]
     titles = [row.title for row in rows]
-    return _heatmaps(rows, titles, matrices, "Held-out domain", "Share of its samples", vmin=0, vmax=1)
+    if figure := _heatmaps(rows, titles, matrices, "Held-out domain", "Share of its samples", vmin=0, vmax=1):
+        figure.has_transductive = any(row.is_transductive for row in rows)
+    return figure
 
 
 def prediction_entropy(row: Row) -> tuple[float, float]:
@@ -119,7 +121,7 @@ def _head_names(rows: Sequence[Row]) -> list[str]:
 
 def _heatmaps(
     rows: Sequence[Row], titles: Sequence[str], matrices: Sequence[np.ndarray], side: str, scale: str, **limits: float
-) -> Figure | None:
+) -> Plot | None:
     values = np.array(matrices)
     if np.isnan(values).all():
         return None

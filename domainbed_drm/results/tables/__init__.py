@@ -20,15 +20,12 @@ NEED_DETAILS = ("complexity", "hparams")
 
 def default_reports(experiments: Sequence[Experiment], request: Request) -> list[Report]:
     """The benchmark table, and the source × target table for single-source sweeps."""
-
-    def asked_for_single_source(e: Experiment) -> bool:
-        only_such_runs = e.holds_out(len(e.domains) - 1) and not e.holds_out(1)
-        return only_such_runs or any(run.single_source for run in e.runs.values())
-
-    single = [e for e in experiments if asked_for_single_source(e)]
-    usual = [
-        e
-        for e in experiments
-        if e not in single or any(len(r.test_envs) == 1 and not r.single_source for r in e.runs.values())
-    ]
+    single, usual = [], []
+    for experiment in experiments:
+        runs = experiment.runs.values()
+        has_only_one_source = experiment.holds_out(len(experiment.domains) - 1) and not experiment.holds_out(1)
+        if has_only_one_source or any(run.single_source for run in runs):
+            single.append(experiment)
+        if experiment not in single or any(len(run.test_envs) == 1 and not run.single_source for run in runs):
+            usual.append(experiment)
     return [build(chosen, request) for build, chosen in ((benchmark, usual), (single_source, single)) if chosen]

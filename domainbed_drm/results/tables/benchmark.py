@@ -1,60 +1,72 @@
 """DomainBed's tables: one for each dataset, and one of their averages."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from domainbed_drm.results.cells import Cell, average_within_trials, mean_of_cells, row_of
 from domainbed_drm.results.experiments import Experiment, by_dataset
-from domainbed_drm.results.quoted import GivenRow, domainbed_rows
-from domainbed_drm.results.report import AVERAGE, Entry, Report, Request, for_reading
-from domainbed_drm.results.rows import all_rows, setting_notes
+from domainbed_drm.results.quoted import domainbed_rows
+from domainbed_drm.results.report import AVERAGE, Entry, Report, Request, Shown, for_reading
+from domainbed_drm.results.rows import Row, all_rows, frozen_notes
 
-Averages = dict[str, dict[int, Cell | None]]  # by a row's title, then by dataset
+
+@dataclass
+class _Averages:
+    """Each row's average on each dataset, by the row's title."""
+
+    n_datasets: int
+    rows: dict[str, Row] = field(default_factory=dict)
+    cells: dict[str, list[Cell | None]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def put(self, title: str, column: int, cell: Cell | None) -> None:
+        self.cells.setdefault(title, [None] * self.n_datasets)[column] = cell
+
+    def entries(self, title: str) -> list[Entry]:
+        return [*self.cells[title], mean_of_cells(self.cells[title])]
 
 
 def benchmark(experiments: Sequence[Experiment], request: Request) -> Report:
     report = Report()
     groups = by_dataset(experiments)
     for rule in request.rules:
-        averages: Averages = defaultdict(dict)
-        quoted_averages: Averages = defaultdict(dict)
-        notes = [f"{g[0].dataset}: {note}" for g in groups for note in setting_notes(g) if "were frozen" in note]
+        averages = _Averages(len(groups))
+        averages.notes += [f"{group[0].dataset}: {note}" for group in groups for note in frozen_notes(group)]
         for column, group in enumerate(groups):
-            shown: list[list[Entry]] = []
-            for row in all_rows(group, rule):
-                cells = row_of(row.by_domain)
-                report.add_cells(rule, row, cells)
-                if row.is_headline:
-                    shown.append([row.title, *for_reading(cells)])
-                    averages[row.title][column] = average_within_trials(row.by_domain)
-            quoted = _quoted(report, rule, group[0]) if request.quoted else []
-            for given in quoted:
-                quoted_averages[given.title][column] = given.test[-1]
-                notes.append(given.note)
-            report.add_table(
-                f"Dataset: {group[0].dataset}",
-                rule,
-                ["Algorithm", *group[0].domains, AVERAGE],
-                shown,
-                [given.note for given in quoted] + report.explain(group, rule),
-                [[given.title, *given.test] for given in quoted],
-            )
-        if any(any(by_column.values()) for by_column in averages.values()):
-            rows = _rows(averages, len(groups))
-            notes = ["X: no trial has every domain of that dataset."] * any(None in row for row in rows) + notes
-            headers = ["Algorithm", *(group[0].dataset for group in groups), AVERAGE]
-            report.add_table("Averages", rule, headers, rows, notes, _rows(quoted_averages, len(groups)))
+            _add_dataset(report, rule, group, request.quoted, averages, column)
+        _add_averages(report, rule, [group[0].dataset for group in groups], averages)
     return report
 
 
-def _quoted(report: Report, rule: str, like: Experiment) -> list[GivenRow]:
-    rows = list(domainbed_rows(rule, like.dataset, like.domains))
-    for row in rows:
-        report.add_given(rule, like, row, row.test)
-    report.warnings += [f"There are no published figures of DomainBed's to quote for {like.dataset}."] * (not rows)
-    return rows
+def _add_dataset(
+    report: Report, rule: str, group: Sequence[Experiment], quoted: bool, averages: _Averages, column: int
+) -> None:
+    like, shown = group[0], []
+    for row in all_rows(group, rule):
+        cells = row_of(row.by_domain)
+        report.add_cells(rule, row, cells)
+        if row.is_headline:
+            shown.append(Shown(row, for_reading(cells)))
+            averages.rows[row.title] = row
+            averages.put(row.title, column, average_within_trials(row.by_domain))
+
+    published = list(domainbed_rows(rule, like.dataset, like.domains)) if quoted else []
+    if quoted and not published:
+        report.warnings.append(f"There are no published figures of DomainBed's to quote for {like.dataset}.")
+    for given in published:
+        report.add_given(rule, like, given, given.test)
+        averages.put(given.title, column, given.test[-1])
+        averages.notes.append(given.note)
+    notes = [given.note for given in published] + report.explain(group, rule)
+    given_rows: list[list[Entry]] = [[given.title, *given.test] for given in published]
+    report.add_table(f"Dataset: {like.dataset}", rule, ["Algorithm", *like.domains, AVERAGE], shown, notes, given_rows)
 
 
-def _rows(averages: Averages, n_datasets: int) -> list[list[Entry]]:
-    by_title = {title: [found.get(column) for column in range(n_datasets)] for title, found in averages.items()}
-    return [[title, *cells, mean_of_cells(cells)] for title, cells in by_title.items()]
+def _add_averages(report: Report, rule: str, datasets: Sequence[str], averages: _Averages) -> None:
+    shown = [Shown(row, averages.entries(title)) for title, row in averages.rows.items()]
+    if not any(any(row.entries) for row in shown):
+        return
+    if any(None in row.entries for row in shown):
+        averages.notes.insert(0, "X: no trial has every domain of that dataset.")
+    given = [[title, *averages.entries(title)] for title in averages.cells if title not in averages.rows]
+    report.add_table("Averages", rule, ["Algorithm", *datasets, AVERAGE], shown, averages.notes, given)

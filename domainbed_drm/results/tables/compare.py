@@ -1,18 +1,18 @@
 """Each method's difference from a baseline, paired by trial and held-out domain."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from statistics import fmean
 
-from domainbed_drm.errors import InputError, counted, unknown
+from domainbed_drm.core.errors import InputError, counted, unknown
+from domainbed_drm.core.variants import merge_variants
 from domainbed_drm.results.bootstrap import ENOUGH_TRIALS, FEWEST_TRIALS, bootstrap_interval
-from domainbed_drm.results.cells import Difference, Measure, test_accuracy
+from domainbed_drm.results.cells import Difference, Measure, test_accuracy, whole_trials
 from domainbed_drm.results.experiments import Experiment, baseline_of, by_dataset
 from domainbed_drm.results.loading import OUT
-from domainbed_drm.results.report import AVERAGE, ROW_COLUMNS, Entry, Report, Request
+from domainbed_drm.results.report import AVERAGE, ROW_COLUMNS, Report, Request, Shown
 from domainbed_drm.results.rows import PRINTED_NAMES, Row, rows_of
 from domainbed_drm.results.selection import Selected
-from domainbed_drm.variants import is_transductive
 
 _NUMBERS = ("mean", "low", "high", "n_trials", "source_mean", "source_low", "source_high")
 _NOTE = (
@@ -46,20 +46,14 @@ def _check_baseline(experiments: Sequence[Experiment], request: Request) -> None
 
 def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], request: Request) -> None:
     dataset, headers = group[0].dataset, [*group[0].domains, AVERAGE]
-    shown: list[list[Entry]] = []
-    trials: set[int] = set()
-    warnings = []
+    shown, warnings = [], []
+    trial_counts: set[int] = set()
     for experiment in group:
         baseline = baseline_of(experiment, group, request.baseline)
         if not baseline:
             warnings.append(f"{experiment.name} is left out: no runs of {request.baseline} have its setting.")
             continue
-        theirs = {row.variant: row for row in rows_of(baseline, rule)}
-        for row in rows_of(experiment, rule):
-            # Like with like, where the baseline has variants too.
-            other = theirs.get(request.baseline_variant or (row.variant if row.variant in theirs else ""))
-            if other is None or (experiment is baseline and row.predicts_as == other.predicts_as):
-                continue
+        for row, other in _pairs(experiment, baseline, rule, request.baseline_variant):
             test = _differences(row, other, test_accuracy)
             source = _differences(row, other, partial(Selected.on_sources, part=OUT))
             against = {"baseline": baseline.algorithm, "baseline_variant": other.variant}
@@ -67,38 +61,47 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], request
                 if cell and on_sources:
                     numbers = (*_bounds(cell), cell.n_trials, *_bounds(on_sources))
                     report.add_line(rule, row, **against, test_env=domain, **dict(zip(_NUMBERS, numbers, strict=True)))
-                    trials.add(cell.n_trials or 0)
+                    trial_counts.add(cell.n_trials or 0)
             if row.is_headline or (experiment is baseline and row.variant != experiment.predict_variant):
-                shown.append([row.title, *test, source[-1]])
+                shown.append(Shown(row, [*test, source[-1]]))
 
-    warnings += _too_few_trials(dataset, trials)
+    warnings += _too_few_trials(dataset, trial_counts)
     report.warnings += warnings
     name = PRINTED_NAMES.get(request.baseline, request.baseline)
     notes = [_NOTE] if shown else [f"There is nothing but {name} to compare."]
-    if request.baseline_variant:
-        name += f" ({request.baseline_variant}{', transductive' * is_transductive(request.baseline_variant)})"
-    elif any(e.algorithm == request.baseline and e.variants != [""] for e in group):
+    theirs = merge_variants([*e.described.values()] for e in group if e.algorithm == request.baseline)
+    if wanted := request.baseline_variant:
+        name += f" ({wanted}, transductive)" if wanted in theirs and theirs[wanted].transductive else f" ({wanted})"
+    elif any(variant.name and not variant.is_add_on for variant in theirs.values()):
         notes.append(f"Each variant is compared with the same variant of {name}.")
     notes += warnings + report.explain(group, rule)
     report.add_table(f"Dataset: {dataset}, gain over {name}", rule, ["Algorithm", *headers, "Source val"], shown, notes)
 
 
+def _pairs(experiment: Experiment, baseline: Experiment, rule: str, wanted: str) -> Iterator[tuple[Row, Row]]:
+    """Like with like, where the baseline has that variant too. A hook or an adapter meets the plain baseline."""
+    theirs = {row.variant: row for row in rows_of(baseline, rule)}
+    for row in rows_of(experiment, rule):
+        has_like = row.variant in theirs and not row.described.is_add_on
+        other = theirs.get(wanted or (row.variant if has_like else ""))
+        if other and not (experiment is baseline and row.predicts_as == other.predicts_as):
+            yield row, other
+
+
 def _differences(row: Row, baseline: Row, measure: Measure) -> list[Difference | None]:
     """For each domain, then for the average within the trials that have every domain."""
-    by_domain = [
-        {trial: 100 * (measure(ours[trial]) - measure(theirs[trial])) for trial in ours if trial in theirs}
-        for ours, theirs in zip(row.by_domain, baseline.by_domain, strict=True)
-    ]
-    whole = [trial for trial in by_domain[0] if all(trial in of for of in by_domain)]
-    samples = [*(list(of.values()) for of in by_domain), [fmean(of[trial] for of in by_domain) for trial in whole]]
-    diverged = [
-        any(selected.run.diverged for by_trial in pair for selected in by_trial.values())
-        for pair in zip(row.by_domain, baseline.by_domain, strict=True)
-    ]
-    return [
-        Difference(fmean(values), None, len(values), marked, bootstrap_interval(values)) if values else None
-        for values, marked in zip(samples, [*diverged, any(diverged)], strict=True)
-    ]
+    by_domain, diverged = [], []
+    for ours, theirs in zip(row.by_domain, baseline.by_domain, strict=True):
+        paired = [trial for trial in ours if trial in theirs]
+        by_domain.append({trial: 100 * (measure(ours[trial]) - measure(theirs[trial])) for trial in paired})
+        diverged.append(any(selected.run.diverged for selected in (*ours.values(), *theirs.values())))
+    averages = [fmean(gains[trial] for gains in by_domain) for trial in whole_trials(by_domain)]
+    cells = [_difference(list(gains.values()), marked) for gains, marked in zip(by_domain, diverged, strict=True)]
+    return [*cells, _difference(averages, any(diverged))]
+
+
+def _difference(gains: Sequence[float], diverged: bool) -> Difference | None:
+    return Difference(fmean(gains), None, len(gains), diverged, bootstrap_interval(gains)) if gains else None
 
 
 def _bounds(difference: Difference) -> tuple[float | None, ...]:

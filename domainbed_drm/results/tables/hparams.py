@@ -2,36 +2,26 @@
 
 import json
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from domainbed_drm.records import strict
+from domainbed_drm.core.identity import run_id
+from domainbed_drm.core.records import strict
+from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.results.cells import Cell
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.loading import RunScores
-from domainbed_drm.results.report import ROW_COLUMNS, Entry, Report, Request
+from domainbed_drm.results.report import ROW_COLUMNS, Report, Request, Shown
 from domainbed_drm.results.rows import Row, rows_of
-from domainbed_drm.settings import differing_keys, run_id
-from domainbed_drm.spec import RunSpec
 
 _COLUMNS = ("test_env", "trial", "draw", "step", "chosen_variant", "validation", "test", "hparams", "command")
 _HEADERS = ["Algorithm", "Held out", "Trial", "Draw", "Step", "Validation", "Test", "Drawn values", "Run"]
 _NOTE = "Each command trains a whole run again, in a folder named as under Run. Its record at Step holds the figure."
 _NOT_REPEATED = ("output_dir", "cache_dir", "device", "loader_workers")  # they were right for where it ran
 _DOMAINBED_FLAGS = (
-    "dataset",
-    "algorithm",
-    "test_envs",
-    "hparams",
-    "hparams_seed",
-    "trial_seed",
-    "seed",
-    "steps",
-    "checkpoint_freq",
-    "holdout_fraction",
-    "uda_holdout_fraction",
-    "task",
-    "data_dir",
+    *("dataset", "algorithm", "test_envs", "hparams", "hparams_seed", "trial_seed", "seed", "steps"),
+    *("checkpoint_freq", "holdout_fraction", "uda_holdout_fraction", "task", "data_dir"),
 )
 
 
@@ -41,22 +31,30 @@ def hparams(experiments: Sequence[Experiment], request: Request) -> Report:
         for group in by_dataset(experiments):
             notes = [_NOTE, *report.explain(group, rule)]
             for experiment in group:
-                runs = [run.details.last.get("hparams") or {} for run in experiment.runs.values()]
-                drawn = differing_keys(runs)
-                shown: list[list[Entry]] = []
+                drawn = _drawn_names(experiment)
+                shown: list[Shown] = []
                 commands: list[str] = []
                 for row in rows_of(experiment, rule):
                     entries, own_commands = _add_row(report, rule, row, drawn)
-                    shown += entries * row.is_headline
-                    commands += own_commands * row.is_headline
+                    if row.is_headline:
+                        shown += entries
+                        commands += own_commands
                 if shown:
                     table = report.add_table(experiment.name, rule, _HEADERS, shown, notes)
                     table.commands = list(dict.fromkeys(commands))
     return report
 
 
-def _add_row(report: Report, rule: str, row: Row, drawn: Sequence[str]) -> tuple[list[list[Entry]], list[str]]:
-    entries: list[list[Entry]] = []
+def _drawn_names(experiment: Experiment) -> list[str]:
+    values = defaultdict(set)
+    for run in experiment.runs.values():
+        for name, value in (run.details.last.get("hparams") or {}).items():
+            values[name].add(repr(value))
+    return [name for name, distinct in values.items() if len(distinct) > 1]
+
+
+def _add_row(report: Report, rule: str, row: Row, drawn: Sequence[str]) -> tuple[list[Shown], list[str]]:
+    entries = []
     commands = []
     for domain, by_trial in zip(row.experiment.domains, row.by_domain, strict=True):
         for trial, chosen in by_trial.items():
@@ -68,7 +66,7 @@ def _add_row(report: Report, rule: str, row: Row, drawn: Sequence[str]) -> tuple
             report.add_line(rule, row, **dict(zip(_COLUMNS, line, strict=True)))
             listing = ", ".join(f"{key}={_short(values[key])}" for key in drawn if key in values) or "-"
             cells = [Cell(validation, None, 1), Cell(test, None, 1, run.diverged)]
-            entries.append([row.title, domain, str(trial), str(run.draw), str(step), *cells, listing, name])
+            entries.append(Shown(row, [domain, str(trial), str(run.draw), str(step), *cells, listing, name]))
     return entries, commands
 
 

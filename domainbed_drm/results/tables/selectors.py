@@ -1,13 +1,14 @@
 """Every variant of each algorithm that has any: selector × scope × γ, the uniform ensemble and single heads."""
 
 from collections.abc import Sequence
+from itertools import product
 
-from domainbed_drm.errors import InputError
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.variants import Family
 from domainbed_drm.results.cells import row_of
 from domainbed_drm.results.experiments import Experiment
-from domainbed_drm.results.report import AVERAGE, Entry, Report, Request, for_reading
+from domainbed_drm.results.report import AVERAGE, Report, Request, Shown, for_reading
 from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, rows_of
-from domainbed_drm.variants import UNIFORM
 
 _NOTES = [
     "Each variant is selected on its own validation accuracy; in auto-*, so is the variant.",
@@ -20,16 +21,18 @@ def selectors(experiments: Sequence[Experiment], request: Request) -> Report:
     if not with_variants:
         raise InputError("--table selectors needs finished runs of an algorithm with variants, such as DRM")
     report = Report()
-    for rule in request.rules:
-        for experiment in with_variants:
-            rows = [(row, row_of(row.by_domain)) for row in rows_of(experiment, rule)[1:]]
-            uniform = next((cells[-1] for row, cells in rows if row.variant == UNIFORM), None)
-            shown: list[list[Entry]] = []
-            for row, cells in rows:
-                report.add_cells(rule, row, cells)
-                shown.append([row.variant + f" {TRANSDUCTIVE_MARK}" * row.is_transductive, *for_reading(cells)])
-                if uniform:
-                    shown[-1].append(cells[-1] and f"{cells[-1].mean - uniform.mean:+z.1f}")
-            headers = ["Variant", *experiment.domains, AVERAGE, *["Over uniform"] * bool(uniform)]
-            report.add_table(experiment.name, rule, headers, shown, _NOTES + report.explain([experiment], rule))
+    for rule, experiment in product(request.rules, with_variants):
+        rows = [(row, row_of(row.by_domain)) for row in rows_of(experiment, rule) if row.variant]
+        uniform = next((cells[-1] for row, cells in rows if row.described.family == Family.ENSEMBLE), None)
+        shown = []
+        for row, cells in rows:
+            report.add_cells(rule, row, cells)
+            entries = for_reading(cells)
+            if uniform:
+                entries.append(cells[-1] and f"{cells[-1].mean - uniform.mean:+z.1f}")
+            shown.append(Shown(row, entries, f"{row.variant} {TRANSDUCTIVE_MARK}" if row.is_marked else row.variant))
+        headers = ["Variant", *experiment.domains, AVERAGE]
+        if uniform:
+            headers.append("Over uniform")
+        report.add_table(experiment.name, rule, headers, shown, _NOTES + report.explain([experiment], rule))
     return report

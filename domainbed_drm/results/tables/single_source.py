@@ -1,11 +1,12 @@
 """Source × target, from the runs that train on one domain alone."""
 
 from collections.abc import Sequence
+from itertools import product
 
-from domainbed_drm.errors import InputError
+from domainbed_drm.core.errors import InputError
 from domainbed_drm.results.cells import row_of
 from domainbed_drm.results.experiments import Experiment, by_dataset
-from domainbed_drm.results.report import AVERAGE, CELL_COLUMNS, ROW_COLUMNS, Entry, Report, Request, for_reading
+from domainbed_drm.results.report import AVERAGE, CELL_COLUMNS, ROW_COLUMNS, Report, Request, Shown, for_reading
 from domainbed_drm.results.rows import Row, missing_note
 from domainbed_drm.results.selection import select
 
@@ -19,20 +20,25 @@ def single_source(experiments: Sequence[Experiment], request: Request) -> Report
         report.notes.append("Leave-one-out selection needs a second source, so single-source runs have none.")
     for rule in (rule for rule in request.rules if rule != "leave_one_out"):
         for group in by_dataset(eligible):
-            domains = range(len(group[0].domains))
-            held_out = [tuple(domain for domain in domains if domain != source) for source in domains]
-            shown: list[list[Entry]] = []
-            missing = []
-            for experiment in group:
-                missing += missing_note(experiment, held_out)
-                for source, targets in enumerate(held_out):
-                    by_target = [select(experiment, rule, targets, target).get("", {}) for target in targets]
-                    row = Row(experiment, "", by_target, experiment.domains[source])
-                    cells = row_of(by_target)
-                    report.add_cells(rule, row, [*cells[:source], None, *cells[source:]], source_env=row.source)
-                    entries = for_reading(cells)
-                    shown.append([row.title, row.source, *entries[:source], "-", *entries[source:]])
-            title = f"Dataset: {group[0].dataset}, single source (rows) × target (columns)"
-            headers = ["Algorithm", "Source", *group[0].domains, AVERAGE]
-            report.add_table(title, rule, headers, shown, report.explain(group, rule, missing))
+            _add_dataset(report, rule, group)
     return report
+
+
+def _add_dataset(report: Report, rule: str, group: Sequence[Experiment]) -> None:
+    domains = range(len(group[0].domains))
+    held_out = [tuple(domain for domain in domains if domain != source) for source in domains]
+    shown, missing = [], []
+    for experiment in group:
+        missing += missing_note(experiment, held_out)
+        # With one source, an algorithm's own variants all predict alike.
+        variants = [name for name, variant in experiment.described.items() if not name or variant.is_add_on]
+        for variant, (source, targets) in product(variants, enumerate(held_out)):
+            by_target = [select(experiment, rule, targets, target).get(variant, {}) for target in targets]
+            row = Row(experiment, variant, by_target, experiment.domains[source])
+            cells = row_of(by_target)
+            report.add_cells(rule, row, [*cells[:source], None, *cells[source:]], source_env=row.source)
+            entries = for_reading(cells)
+            shown.append(Shown(row, [row.source, *entries[:source], "-", *entries[source:]]))
+    title = f"Dataset: {group[0].dataset}, single source (rows) × target (columns)"
+    headers = ["Algorithm", "Source", *group[0].domains, AVERAGE]
+    report.add_table(title, rule, headers, shown, report.explain(group, rule, missing))

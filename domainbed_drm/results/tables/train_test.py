@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from domainbed_drm.results.cells import row_of
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.loading import IN, OUT
 from domainbed_drm.results.quoted import paper_rows, theory_rows
-from domainbed_drm.results.report import AVERAGE, CELL_COLUMNS, ROW_COLUMNS, Entry, Report, Request, for_reading
+from domainbed_drm.results.report import AVERAGE, CELL_COLUMNS, ROW_COLUMNS, Entry, Report, Request, Shown, for_reading
 from domainbed_drm.results.rows import all_rows
 from domainbed_drm.results.selection import Selected
 
@@ -36,25 +37,27 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], quoted:
         report.add_cells(rule, row, source, split=split)
         report.add_cells(rule, row, test, split="test")
         if row.is_headline:
-            shown.append(_paired(row.title, for_reading(source), for_reading(test)))
+            shown.append(Shown(row, _paired(for_reading(source), for_reading(test))))
 
     published = list(paper_rows(dataset, domains)) if quoted else []
-    report.warnings += [f"The paper has no figures to quote for {dataset}."] * (quoted and not published)
+    if quoted and not published:
+        report.warnings.append(f"The paper has no figures to quote for {dataset}.")
     given_rows = []
     for given in [*theory_rows(dataset, domains), *published] if len(report.lines) > lines_before else []:
         has_source = has_train or given not in published  # the paper gives no validation accuracy
         if has_source:
             report.add_given(rule, group[0], given, given.train, split=split)
         report.add_given(rule, group[0], given, given.test, split="test")
-        given_rows.append(_paired(given.title, given.train if has_source else ["-"] * len(given.test), given.test))
+        on_sources: Sequence[Entry] = given.train if has_source else ["-"] * len(given.test)
+        given_rows.append([given.title, *_paired(on_sources, given.test)])
         notes.append(given.note)
 
     headers = ["Algorithm", *(f"{domain} {side}" for domain in (*domains, AVERAGE) for side in (heading, "test"))]
     report.add_table(f"Dataset: {dataset}", rule, headers, shown, notes + report.explain(group, rule), given_rows)
 
 
-def _paired(title: str, source: Sequence[Entry], test: Sequence[Entry]) -> list[Entry]:
-    return [title, *(entry for pair in zip(source, test, strict=True) for entry in pair)]
+def _paired(source: Sequence[Entry], test: Sequence[Entry]) -> list[Entry]:
+    return list(chain.from_iterable(zip(source, test, strict=True)))
 
 
 def _scored_training_data(experiments: Sequence[Experiment], steps: slice) -> bool:

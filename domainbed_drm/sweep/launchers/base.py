@@ -1,10 +1,17 @@
 """What a launcher is."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
+from domainbed_drm.core.errors import InputError, abridged
+from domainbed_drm.core.registry import LAUNCHERS
 from domainbed_drm.sweep.jobs import Job
-from domainbed_drm.sweep.options import LaunchOptions
+from domainbed_drm.sweep.options import SweepOptions
+
+
+class QueueUnavailable(InputError):
+    """A launcher's queue can't be asked just now."""
 
 
 class JobEnd(NamedTuple):
@@ -15,7 +22,9 @@ class JobEnd(NamedTuple):
 class Launcher:
     """Runs a list of jobs, each by its `command` or its `spec`, and reports each one's end."""
 
-    def __init__(self, options: LaunchOptions):
+    OPTIONS: ClassVar[type[SweepOptions] | None] = None  # None: those of all built-in launchers
+
+    def __init__(self, options: SweepOptions):
         self.options = options
 
     @property
@@ -27,5 +36,32 @@ class Launcher:
         """Raise InputError if jobs can't be run here. Otherwise say where they will run."""
         return f"with the {self.options.command_launcher} launcher"
 
+    def check_classes(self, classes: Mapping[tuple[str, str], type]) -> None:
+        """Raise InputError if the jobs won't know these classes, which a script or a notebook has defined."""
+        if not self.waits:
+            refuse_live_classes(self.options.command_launcher, classes)
+
     def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
         raise NotImplementedError(f"{type(self).__name__} has no run")
+
+    @classmethod
+    def queued(cls, output_dir: Path) -> dict[str, float]:
+        """The ids of the sweep's jobs that were handed on and haven't ended, each with the time of that."""
+        return {}
+
+    @classmethod
+    def cancel(cls, output_dir: Path) -> int:
+        """Take back the jobs that were handed on. Returns the number of tasks that were cancelled."""
+        return 0
+
+
+def refuse_live_classes(launcher: str, classes: Mapping[tuple[str, str], type]) -> None:
+    if classes:
+        raise InputError(
+            f"the {launcher} launcher's jobs would not know {abridged([name for _, name in classes])}, which only this "
+            "process has defined. Put the class in a file, with its @register decorator, and name that file as a plugin"
+        )
+
+
+def launcher_classes() -> list[type[Launcher]]:
+    return [LAUNCHERS[name] for name in LAUNCHERS if issubclass(LAUNCHERS[name], Launcher)]

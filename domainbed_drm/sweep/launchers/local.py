@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 
-from domainbed_drm.processes import usable_cores
+from domainbed_drm.core.processes import usable_cores
 from domainbed_drm.sweep.jobs import Job
-from domainbed_drm.sweep.launchers.base import JobEnd, Launcher
-from domainbed_drm.sweep.pool import Pool
+from domainbed_drm.sweep.launchers.base import JobEnd
+from domainbed_drm.sweep.launchers.pool import Pool
+from domainbed_drm.sweep.launchers.pooled import PoolLauncher
 
 MOST_DEFAULT_WORKERS = 8
 
 
-class LocalLauncher(Launcher):
+class LocalLauncher(PoolLauncher):
     """A pool of workers on this machine's CPU, or on one device."""
 
     def check(self) -> str:
@@ -23,7 +24,7 @@ class LocalLauncher(Launcher):
         return Pool([None] * workers, self.options.retries, by_memory).run(jobs)
 
     def _place(self) -> tuple[str, int]:
-        from domainbed_drm.training.device import choose_device
+        from domainbed_drm.runtime.device import choose_device
 
         device = choose_device(self.options.run.device)
         # Never fewer because few jobs are left: a job's share of the cores decides how its sums are rounded.

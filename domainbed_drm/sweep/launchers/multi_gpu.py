@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from domainbed_drm.errors import InputError, counted
+from domainbed_drm.core.errors import InputError, counted
 from domainbed_drm.sweep.jobs import Job
-from domainbed_drm.sweep.launchers.base import JobEnd, Launcher
-from domainbed_drm.sweep.pool import Pool
+from domainbed_drm.sweep.launchers.base import JobEnd
+from domainbed_drm.sweep.launchers.pool import Pool
+from domainbed_drm.sweep.launchers.pooled import PoolLauncher
 
 
 def visible_gpus() -> list[str]:
@@ -27,13 +28,14 @@ def refuse_numbered_device(device: str) -> None:
         raise InputError(f"--device {device} can't be used here, since each worker sees one GPU of its own")
 
 
-class MultiGpuLauncher(Launcher):
+class MultiGpuLauncher(PoolLauncher):
     """A pool of workers over the GPUs in CUDA_VISIBLE_DEVICES, or all of them. Each worker sees one."""
 
     def check(self) -> str:
         refuse_numbered_device(self.options.run.device)
         slots = self._slots()
-        return f"on {counted(len(set(slots)), 'GPU')}, {'up to ' * self.options.packs_by_memory}{len(slots)} at a time"
+        at_once = f"up to {len(slots)}" if self.options.packs_by_memory else len(slots)
+        return f"on {counted(len(set(slots)), 'GPU')}, {at_once} at a time"
 
     def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
         return Pool(self._slots(), self.options.retries, self.options.packs_by_memory).run(jobs)

@@ -4,26 +4,31 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from domainbed_drm.cli.parsing import say
-from domainbed_drm.errors import InputError, counted, import_extra, log
-from domainbed_drm.locks import claim
+from domainbed_drm.core.console import say
+from domainbed_drm.core.errors import InputError, counted, import_extra, log
+from domainbed_drm.core.locks import claim
 from domainbed_drm.sweep.jobs import Job
-from domainbed_drm.sweep.launchers.base import JobEnd, Launcher
+from domainbed_drm.sweep.launchers.base import JobEnd, Launcher, refuse_live_classes
 from domainbed_drm.sweep.launchers.multi_gpu import refuse_numbered_device
-from domainbed_drm.sweep.slurm_queue import SlurmUnavailable, slurm_command
-from domainbed_drm.sweep.slurm_task import SlurmTask
-from domainbed_drm.sweep.state import SweepFolder
+from domainbed_drm.sweep.launchers.slurm_options import SlurmOptions
+from domainbed_drm.sweep.launchers.slurm_queue import SlurmQueue, SlurmUnavailable, slurm_command
+from domainbed_drm.sweep.launchers.slurm_task import SlurmTask
 
 MOST_REQUEUES = 1000
+_SECONDS_TO_LEAVE_QUEUE = 120
 # Following and requeueing the tasks depends on these.
 _OUR_OPTIONS = {"array", "error", "job-name", "no-requeue", "nodes", "ntasks", "output", "signal", "time", "wait"}
 
 
 class SlurmLauncher(Launcher):
     """Job arrays on a Slurm cluster. A task near its time limit saves and requeues."""
+
+    OPTIONS = SlurmOptions
+    options: SlurmOptions
 
     @property
     def waits(self) -> bool:
@@ -42,26 +47,48 @@ class SlurmLauncher(Launcher):
         self._array_limit()
         return f"on Slurm, {counted(options.slurm_runs_per_task, 'run')} in each task"
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
-        sweep = SweepFolder(self.options.output_dir)
-        with claim(sweep.own / "submit.lock"):
-            self._submit(sweep, jobs)
-        if self.waits:
-            yield from self._follow(sweep, jobs)
+    def check_classes(self, classes: Mapping[tuple[str, str], type]) -> None:
+        refuse_live_classes("slurm", classes)
 
-    def _submit(self, sweep: SweepFolder, jobs: Sequence[Job]) -> None:
+    def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
+        queue = SlurmQueue.of(Path(self.options.output_dir))
+        with claim(queue.folder.with_name("submit.lock")):
+            self._submit(queue, jobs)
+        if self.waits:
+            yield from self._follow(queue, jobs)
+
+    @classmethod
+    def queued(cls, output_dir: Path) -> dict[str, float]:
+        return SlurmQueue.of(output_dir).held_since()
+
+    @classmethod
+    def cancel(cls, output_dir: Path) -> int:
+        queue = SlurmQueue.of(output_dir)
+        if not (tasks := queue.live_tasks()):
+            return 0
+        # The latest first, so that the end of one array doesn't release the next.
+        slurm_command("scancel", *sorted({task.array for task in tasks}, key=int, reverse=True))
+        deadline = time.monotonic() + _SECONDS_TO_LEAVE_QUEUE
+        while queue.live_tasks():
+            if time.monotonic() > deadline:
+                log.warning("some tasks are still ending; a launch now would take them for running")
+                break
+            time.sleep(1)
+        return len(tasks)
+
+    def _submit(self, queue: SlurmQueue, jobs: Sequence[Job]) -> None:
         import submitit
 
         options = self.options
-        live = sweep.slurm.live_tasks()
+        live = queue.live_tasks()
         held = {job_id for task in live for job_id in task.job_ids}
         new = [job for job in jobs if not (job.id in held or job.folder.is_running() or job.folder.is_done())]
         tasks = _chunks(new, options.slurm_runs_per_task)
         earlier = sorted({task.array for task in live})
         submitted = 0
         for array in _chunks(tasks, self._array_limit()):
-            name = sweep.slurm.new_array([[job.id for job in task] for task in array])
-            executor = submitit.AutoExecutor(sweep.slurm.folder, cluster="slurm", slurm_max_num_timeout=MOST_REQUEUES)
+            name = queue.new_array([[job.id for job in task] for task in array])
+            executor = submitit.AutoExecutor(queue.folder, cluster="slurm", slurm_max_num_timeout=MOST_REQUEUES)
             executor.update_parameters(**self._parameters(name, len(array), earlier))
             try:
                 handles = executor.submit_array([SlurmTask(task, options) for task in array])
@@ -117,14 +144,14 @@ class SlurmLauncher(Launcher):
         return max(1, min(map(int, limits), default=1001))  # 0 means no arrays, and a lone task needs none
 
     @staticmethod
-    def _follow(sweep: SweepFolder, jobs: Sequence[Job]) -> Iterator[JobEnd]:
+    def _follow(queue: SlurmQueue, jobs: Sequence[Job]) -> Iterator[JobEnd]:
         say("Following them. Ctrl-C stops following, and leaves them in Slurm.")
         waiting, pause = list(jobs), 0.5
         while waiting:
             time.sleep(pause)
             pause = min(30, pause * 1.1)  # the controller is shared
             try:
-                held = {job_id for task in sweep.slurm.live_tasks() for job_id in task.job_ids}
+                held = queue.held_since()
             except SlurmUnavailable as error:
                 log.warning("%s; still following", error)
                 continue
@@ -136,7 +163,7 @@ class SlurmLauncher(Launcher):
                 elif is_alive:
                     still_waiting.append(job)
                 else:
-                    yield JobEnd(job, job.folder.failure() or f"its Slurm task ended first; see {sweep.slurm.folder}")
+                    yield JobEnd(job, job.folder.failure() or f"its Slurm task ended first; see {queue.folder}")
             waiting = still_waiting
 
 

@@ -1,0 +1,1 @@
+"""Methods that look at the unlabelled inputs of the split that is being scored."""

@@ -1,0 +1,73 @@
+"""Test-time template adjustment."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from domainbed_drm.adapters.base import Adapter
+from domainbed_drm.algorithms.base import Trainable, entropy
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.hparams import Hparam
+
+ALL = -1
+
+
+class T3A(Adapter):
+    """Classifies by the means of the surest test features of each class (Iwasawa and Matsuo, 2021)."""
+
+    HPARAMS = {
+        "t3a_supports": Hparam(100, lambda r: r.choice([1, 5, 20, 50, 100, ALL]), check=lambda m: m == ALL or m > 0)
+    }
+
+    @torch.no_grad()
+    def __init__(self, model: Trainable, hparams: Mapping[str, Any]):
+        super().__init__(model, hparams)
+        # The mean of several layers is one layer on their joined inputs.
+        layers = model.output_layers()
+        self.weight = torch.cat([layer.weight for layer in layers], dim=1) / len(layers)
+        self.bias = sum(layer.bias for layer in layers if layer.bias is not None) / len(layers)
+        self._inputs: dict[nn.Module, Tensor] = {}
+        self._layers = layers
+        for layer in layers:
+            layer.register_forward_pre_hook(lambda layer, inputs: self._inputs.update({layer: inputs[0]}))
+
+        self.supports = self.weight[:0]  # of unit length
+        self.labels = torch.zeros(0, dtype=torch.long, device=self.weight.device)
+        self.entropies = self.labels.double()
+        self.sums = torch.zeros_like(self.weight)  # of each class's supports
+        self._add_supports(self.weight)
+
+    @torch.no_grad()
+    def predict(self, x: Tensor) -> Tensor:
+        features = self._features(x)
+        self._add_supports(features)
+        return features @ F.normalize(self.sums, dim=1).T
+
+    def _features(self, x: Tensor) -> Tensor:
+        self._inputs.clear()
+        self.model.predict(x)
+        if len(self._inputs) < len(self._layers):
+            raise InputError(f"t3a needs the layers that {type(self.model).__name__}.predict uses; see output_layers")
+        return torch.cat([self._inputs[layer] for layer in self._layers], dim=1)
+
+    def _add_supports(self, features: Tensor) -> None:
+        logits = features @ self.weight.T + self.bias
+        supports, labels = F.normalize(features, dim=1), logits.argmax(dim=1)
+        if self.hparams["t3a_supports"] != ALL:  # with all, the sums are enough
+            supports, labels = self._keep_surest(supports, labels, entropy(logits))
+            self.sums.zero_()
+        self.sums.index_add_(0, labels, supports)
+
+    def _keep_surest(self, supports: Tensor, labels: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
+        supports = torch.cat([self.supports, supports])
+        labels = torch.cat([self.labels, labels])
+        entropies = torch.cat([self.entropies, entropies])
+        order = entropies.argsort(stable=True)
+        classes, within = labels[order].sort(stable=True)
+        rank_in_class = torch.arange(len(classes), device=classes.device) - torch.searchsorted(classes, classes)
+        kept = order[within][rank_in_class < self.hparams["t3a_supports"]]
+        self.supports, self.labels, self.entropies = supports[kept], labels[kept], entropies[kept]
+        return self.supports, self.labels

@@ -1,0 +1,58 @@
+"""From an algorithm's class to an object that is ready for its first step."""
+
+import copy
+import inspect
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from domainbed_drm.algorithms.base import OPTIMIZERS, Algorithm, Trainable
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.hparams import Hparams, declared_hparams
+from domainbed_drm.runtime.module_state import stateful_attributes
+from domainbed_drm.runtime.run_view import RunView
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    cls: type
+    input_shape: tuple[int, ...]
+    num_classes: int
+    num_domains: int
+    hparams: Hparams
+    total_steps: int
+
+    def build(self, device: torch.device | str = "cpu") -> RunView:
+        algorithm = trainable(self.cls)(
+            self.input_shape, self.num_classes, self.num_domains, copy.deepcopy(self.hparams)
+        )
+        run = RunView(algorithm.to(device), self.total_steps)
+        if takes_setup(type(algorithm)):
+            algorithm.setup(run)
+            algorithm.to(device)  # for what setup has made
+        self._refuse_other_optimizer(algorithm)
+        return run
+
+    def _refuse_other_optimizer(self, algorithm: Trainable) -> None:
+        """The runs of an algorithm that makes its own would be listed under an optimizer that they never used."""
+        wanted = self.hparams.get("optimizer", "adam")
+        if wanted == "adam" or declared_hparams(self.cls).get("optimizer") is not Algorithm.HPARAMS["optimizer"]:
+            return
+        if not any(isinstance(value, OPTIMIZERS[wanted]) for value in stateful_attributes(algorithm).values()):
+            raise InputError(
+                f'{self.cls.__name__} makes its own optimizer, so it can\'t honour "optimizer": "{wanted}". '
+                "Make it with domainbed_drm.algorithms.parts.make_optimizer"
+            )
+
+
+@cache
+def trainable(cls: type) -> Any:
+    """The class, with our defaults for the optional methods that it lacks."""
+    return cls if issubclass(cls, Trainable) else type(cls.__name__, (cls, Trainable), {})
+
+
+def takes_setup(cls: type[Trainable]) -> bool:
+    """False too for a helper of that name with other arguments, as a plugin for the first release may have."""
+    return cls.setup is not Trainable.setup and len(inspect.signature(cls.setup).parameters) == 2

@@ -1,0 +1,217 @@
+"""Domain-specific risk minimization (Zhang et al., arXiv 2208.08661). docs/method.md has our decisions."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from domainbed_drm.algorithms.alignment import MMD_GAMMA, coral_penalty
+from domainbed_drm.algorithms.base import (
+    Algorithm,
+    Metrics,
+    Minibatches,
+    Prediction,
+    Unlabeled,
+    entropy,
+    evaluating,
+    last_linear,
+)
+from domainbed_drm.algorithms.drm.selectors import HeadLayout, SelectorBank
+from domainbed_drm.algorithms.drm.weighting import combine, group_means, head_weights
+from domainbed_drm.algorithms.parts import descend, domain_losses, forward_together, make_optimizer
+from domainbed_drm.core.errors import unknown
+from domainbed_drm.core.hparams import Hparam, between, one_of
+from domainbed_drm.core.registry import SELECTORS
+from domainbed_drm.core.variants import SCOPES, UNIFORM, Choice, Family, Variant, auto_variant
+from domainbed_drm.networks import Classifier, Encoder, Featurizer
+
+
+def _check_selector(name: Any) -> None:
+    if not isinstance(name, str) or name not in SELECTORS:
+        raise unknown("selector", str(name), SELECTORS)
+
+
+def _check_gamma(gamma: Any) -> None:
+    if gamma != "inf" and not (type(gamma) in (int, float) and 0 <= gamma < 1e300):
+        raise ValueError('must be a number of at least 0, or "inf"')
+
+
+def _check_gamma_grid(grid: Any) -> None:
+    if len(grid) > 16 or not all(type(gamma) in (int, float) and 0 < gamma < 1e300 for gamma in grid):
+        raise ValueError("must be a list of at most 16 finite numbers above 0")
+
+
+class DRM(Algorithm):
+    """One shared encoder, a head for each source domain, and a selector that weighs the heads at test time."""
+
+    HPARAMS = {
+        "drm_selector": Hparam("pem", check=_check_selector),
+        "drm_scope": Hparam("sample", check=one_of(*SCOPES)),
+        "drm_gamma": Hparam("inf", check=_check_gamma),
+        "drm_gamma_grid": Hparam([1, 5], check=_check_gamma_grid),
+        "drm_group_size": Hparam(64, check=between(1, 4096)),
+    }
+    EXTRA_HEADS: ClassVar[int] = 0
+
+    def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        encoders = [self.make_encoder(input_shape) for _ in range(num_domains if self.ENCODER_PER_DOMAIN else 1)]
+        self.featurizer: Any = _JoinedEncoders(encoders) if self.ENCODER_PER_DOMAIN else encoders[0]
+        width = encoders[0].n_outputs
+        self.layout = HeadLayout(num_domains, num_domains + self.EXTRA_HEADS, len(encoders), width)
+        self.heads = nn.ModuleList(
+            Classifier(width, num_classes, self.hparams["nonlinear_classifier"]) for _ in range(self.layout.num_heads)
+        )
+        self.optimizer = make_optimizer(self.parameters(), self.hparams)
+        self.selectors = SelectorBank(self.layout, self.hparams)  # after the optimizer, which must not own them
+
+    def make_encoder(self, input_shape: Sequence[int]) -> Encoder:
+        return Featurizer(input_shape, self.hparams)
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
+        features = forward_together(self.featurizer, minibatches)
+        objective, metrics = self.objective(features, minibatches)
+        descend(self.optimizer, objective)
+        self.selectors.show("observe", [own.detach() for own in features])
+        return metrics
+
+    def objective(self, features: Sequence[Tensor], minibatches: Minibatches) -> tuple[Tensor, Metrics]:
+        """The mean over sources of the loss of each one's own head."""
+        loss = domain_losses([self.heads[k](own) for k, own in enumerate(features)], minibatches).mean()
+        return loss, {"loss": loss.detach()}
+
+    def calibrate(self, sources: Sequence[Iterable[Tensor]]) -> None:
+        with evaluating(self):
+            batches = ([source] if isinstance(source, Tensor) else source for source in sources)
+            self.selectors.show("calibrate", [torch.cat([self.featurizer(x) for x in own]) for own in batches])
+
+    def head_logits(self, x: Tensor) -> Tensor:
+        """Of shape (heads, samples, classes)."""
+        return self._heads_on(self.featurizer(x))
+
+    def predict(self, x: Tensor) -> Tensor:
+        return combine(*self.weigh_heads(x))
+
+    def weigh_heads(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The heads' logits, and their weights as (heads, samples) under the `drm_*` hyperparameters."""
+        features = self.featurizer(x)
+        logits = self._heads_on(features)
+        own = self.choice
+        scores = self._by_scope(self.selectors[own.selector](features, logits))[own.scope]
+        return logits, head_weights(scores, own.gamma)
+
+    def infer(self, x: Tensor) -> Prediction:
+        features = self.featurizer(x)
+        logits = self._heads_on(features)
+        scores = {}
+        for name, selector in self.selectors.named().items():
+            scores[name] = self._by_scope(selector(features, logits))
+
+        def weights_of(choice: Choice) -> Tensor:
+            return head_weights(scores[choice.selector][choice.scope], choice.gamma)
+
+        variants = {choice.name: combine(logits, weights_of(choice)) for choice in self._scored_choices()}
+        variants[UNIFORM] = logits.mean(dim=0)
+        chosen = weights_of(self.choice._replace(gamma=math.inf))
+        diagnostics = {}
+        for k, head_entropy in enumerate(entropy(logits)):
+            variants[f"head{k}"] = logits[k]
+            diagnostics[f"head{k}_entropy"] = head_entropy
+            diagnostics[f"head{k}_chosen"] = chosen[k]
+        if not self.predicts_by_weights:
+            return Prediction(self.predict(x), variants, diagnostics)
+        return Prediction(combine(logits, weights_of(self.choice)), variants, diagnostics, self.choice.name)
+
+    def describe_variants(self) -> list[Variant]:
+        choices = self._scored_choices()
+        shown = self.choice.in_other_scope() if self.predicts_by_weights else Choice("pem", "batch")
+        variants = [choice.variant(shown=choice == shown) for choice in choices]
+        for scope in SCOPES:
+            candidates = [choice.name for choice in choices if choice.scope == scope]
+            variants.append(auto_variant(scope, [*candidates, UNIFORM], self.layout.num_domains))
+        variants.append(Variant(UNIFORM, Family.ENSEMBLE))
+        # A head's number means another domain in a run with other sources.
+        variants += [Variant(f"head{k}", Family.HEAD, comparable=False) for k in range(self.layout.num_heads)]
+        if self.predicts_by_weights:
+            variants.append(replace(self.choice.variant(), name="", family="", shown=True))
+        return variants
+
+    def output_layers(self) -> list[nn.Linear]:
+        return [last_linear(head) for head in self.heads]
+
+    def eval_batch_size(self, proposed: int) -> int:
+        group = self.hparams["drm_group_size"]
+        return group * max(1, proposed // group)
+
+    @property
+    def predicts_by_weights(self) -> bool:
+        """False in a subclass with a `predict` of its own."""
+        return type(self).predict is DRM.predict
+
+    @property
+    def choice(self) -> Choice:
+        return Choice(self.hparams["drm_selector"], self.hparams["drm_scope"], float(self.hparams["drm_gamma"]))
+
+    def _scored_choices(self) -> list[Choice]:
+        gammas = sorted({math.inf, *self.hparams["drm_gamma_grid"]}, reverse=True)
+        return [Choice(*fields) for fields in product(self.selectors.named(), SCOPES, gammas)]
+
+    def _heads_on(self, features: Tensor) -> Tensor:
+        return torch.stack([head(own) for head, own in zip(self.heads, self.layout.by_head(features), strict=True)])
+
+    def _by_scope(self, scores: Tensor) -> dict[str, Tensor]:
+        return {"sample": scores, "batch": group_means(scores, self.hparams["drm_group_size"])}
+
+
+class DRM_CORAL(DRM):
+    """DRM with CORAL's penalty on the shared features."""
+
+    HPARAMS = {"mmd_gamma": MMD_GAMMA}
+    MIN_BATCH_SIZE = 2
+
+    def objective(self, features: Sequence[Tensor], minibatches: Minibatches) -> tuple[Tensor, Metrics]:
+        loss, metrics = super().objective(features, minibatches)
+        penalty = coral_penalty(features)
+        return loss + self.hparams["mmd_gamma"] * penalty, metrics | {"penalty": penalty.detach()}
+
+
+class DRM_Pooled(DRM):
+    """DRM with one more head, the last, which is trained on all sources."""
+
+    EXTRA_HEADS = 1
+
+    def objective(self, features: Sequence[Tensor], minibatches: Minibatches) -> tuple[Tensor, Metrics]:
+        loss, metrics = super().objective(features, minibatches)
+        pooled = F.cross_entropy(self.heads[-1](torch.cat(list(features))), torch.cat([y for _, y in minibatches]))
+        return loss + pooled, metrics | {"pooled_loss": pooled.detach()}
+
+
+class _JoinedEncoders(nn.Module):
+    def __init__(self, encoders: Sequence[Encoder]):
+        super().__init__()
+        self.encoders = nn.ModuleList(encoders)
+        self.n_outputs = sum(encoder.n_outputs for encoder in encoders)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([encoder(x) for encoder in self.encoders], dim=1)
+
+
+class DRM_Separate(DRM):
+    """The paper's ablation: an encoder for each source domain."""
+
+    ENCODER_PER_DOMAIN = True
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
+        # A pass of its own, in evaluation mode: dropout on one encoder alone would give the domain away.
+        with evaluating(self.featurizer):
+            joined = forward_together(self.featurizer, minibatches)
+        features = [encoder(x) for encoder, (x, _) in zip(self.featurizer.encoders, minibatches, strict=True)]
+        objective, metrics = self.objective(features, minibatches)
+        descend(self.optimizer, objective)
+        self.selectors.show("observe", joined)
+        return metrics

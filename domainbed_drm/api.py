@@ -1,0 +1,90 @@
+"""The Python interface. Nothing here prompts or exits; bad input raises InputError."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from domainbed_drm.core.console import say, showing_warnings
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.options import accepted
+from domainbed_drm.core.registry import (
+    ADAPTERS,
+    ALGORITHMS,
+    DATASETS,
+    HOOKS,
+    Registry,
+    register_adapter,
+    register_algorithm,
+    register_dataset,
+    register_hook,
+)
+from domainbed_drm.core.spec import RUN_OPTIONS, RunSpec
+from domainbed_drm.core.warm import keep_warm
+from domainbed_drm.results.frames import Results
+
+_REGISTERED = {
+    **dict.fromkeys(["algorithm", "algorithms"], ALGORITHMS),
+    **dict.fromkeys(["dataset", "datasets"], DATASETS),
+    "hooks": HOOKS,
+    "adapters": ADAPTERS,
+}
+
+
+def run_sweep(**options: Any) -> Results:
+    """Run a sweep's unfinished jobs. The arguments are a recipe's keys, or `recipe=FILE` and overrides.
+
+    A class may stand wherever a name does. Raises Unfinished if a job failed or was stopped; the same call goes on.
+    """
+    from domainbed_drm.sweep.launch import Launch
+    from domainbed_drm.sweep.settling import load_sources, sweep_options
+
+    with showing_warnings(), keep_warm():
+        load_sources(options)
+        planned = Launch(sweep_options(_with_names(options)))
+        if planned.options.dry_run:
+            sys.stdout.writelines(planned.listing())
+        elif tally := planned.run():
+            tally.raise_if_unfinished()
+    return Results([planned.sweep.path])
+
+
+def train_run(**options: Any) -> Results:
+    """Do or resume one run in this process. The arguments are the flags of `train`."""
+    from domainbed_drm.training.single import train_here
+
+    with showing_warnings(), keep_warm():
+        spec = RunSpec(**accepted(_with_names(options), RUN_OPTIONS))
+        train_here(spec, say)
+    return Results([spec.output_dir])
+
+
+def load_results(*inputs: str | os.PathLike[str], include_incomplete: bool = False) -> Results:
+    """The records in these sweep folders, run folders and packs, ours or DomainBed's."""
+    if not inputs or not all(isinstance(given, str | os.PathLike) for given in inputs):
+        raise InputError('load_results takes one or more folders or packs, as in load_results("out", "other.pack")')
+    return Results(inputs, include_incomplete).load()
+
+
+def _with_names(options: Mapping[str, Any]) -> dict[str, Any]:
+    named = dict(options)
+    for key, value in options.items():
+        if key in _REGISTERED and isinstance(value, list | tuple):
+            named[key] = [_name_in(_REGISTERED[key], item) for item in value]
+        elif key in _REGISTERED:
+            named[key] = _name_in(_REGISTERED[key], value)
+    return named
+
+
+def _name_in(registry: Registry, given: Any) -> Any:
+    """A class that isn't registered yet goes by its own name."""
+    if not isinstance(given, type):
+        return given
+    for name in registry:
+        if registry[name] is given:
+            return name
+    name = given.__name__
+    register: dict[Registry, Any] = {ALGORITHMS: register_algorithm, DATASETS: register_dataset}
+    register |= {HOOKS: register_hook(name), ADAPTERS: register_adapter(name)}
+    register[registry](given)
+    return name

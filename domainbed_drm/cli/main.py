@@ -1,0 +1,21 @@
+"""python -m domainbed_drm"""
+
+from collections.abc import Sequence
+from functools import partial
+
+from domainbed_drm.cli.parsing import dispatch, run_command
+
+COMMANDS = {
+    "list": ("show what is registered, or one entry's hyperparameters", "cli.listing:list_entries"),
+    "download": ("get datasets", "cli.download:download"),
+    "check": ("check a dataset, an algorithm, a hook or an adapter before a sweep", "cli.check:check"),
+    "predict": ("classify images with a trained model", "cli.predict:predict"),
+    "study": ("run the paper's counterexample or its bound", "cli.study:study"),
+    "train": ("the same as python -m domainbed_drm.train", "cli.train:main"),
+    "sweep": ("the same as python -m domainbed_drm.sweep", "cli.sweep:main"),
+    "collect_results": ("the same as python -m domainbed_drm.collect_results", "cli.collect:main"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(partial(dispatch, "python -m domainbed_drm", COMMANDS), argv)

@@ -1,0 +1,124 @@
+"""python -m domainbed_drm.sweep"""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from domainbed_drm.cli.parsing import Parser, confirm, dispatch, run_command
+from domainbed_drm.core.console import say
+from domainbed_drm.core.errors import counted
+from domainbed_drm.core.options import PATH
+from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.sweep.cleanup import delete_run, unfinished_runs
+from domainbed_drm.sweep.jobs import make_jobs
+from domainbed_drm.sweep.launch import Launch
+from domainbed_drm.sweep.launchers.base import launcher_classes
+from domainbed_drm.sweep.options import SweepOptions
+from domainbed_drm.sweep.settling import RECIPE, known_options, load_sources, sweep_options
+from domainbed_drm.sweep.state import SweepFolder
+from domainbed_drm.sweep.status import status_text, summarise
+
+_PROG = "python -m domainbed_drm.sweep"
+COMMANDS = {
+    "launch": ("run a sweep's unfinished jobs, and print its table", "cli.sweep:launch"),
+    "status": ("show where a sweep stands", "cli.sweep:status"),
+    "delete_incomplete": ("remove the folders of failed and interrupted jobs", "cli.sweep:delete_incomplete"),
+    "cancel": ("cancel a sweep's Slurm jobs", "cli.sweep:cancel"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(partial(dispatch, _PROG, COMMANDS), argv)
+
+
+def read_options(command: str, description: str | None, argv: Sequence[str]) -> SweepOptions:
+    # A plugin's launcher may bring flags of its own, so plugins are loaded first.
+    early = Parser(f"{_PROG} {command}", add_help=False)
+    early.add_options(RECIPE)
+    early.add_run_options("plugin")
+    sources = vars(early.parse_known_args(argv)[0])
+    if any(sources.values()) or not {"-h", "--help"} & set(argv):
+        load_sources(sources)
+    parser = Parser(f"{_PROG} {command}", description)
+    parser.add_options(RECIPE | known_options())
+    return sweep_options(vars(parser.read(argv)))
+
+
+def launch(argv: Sequence[str]) -> int:
+    options = read_options("launch", "Run a sweep's unfinished jobs, and print its table.", argv)
+    planned = Launch(options)
+    if options.dry_run:
+        sys.stdout.writelines(planned.listing())
+    elif planned.pending and not (options.skip_confirmation or confirm("Launch?")):
+        say("Nothing was started.")
+    elif tally := planned.run():
+        if tally.done and not tally.left:
+            print(_closing_table(planned))
+        tally.raise_if_unfinished()
+    return 0
+
+
+def _closing_table(planned: Launch) -> str:
+    from domainbed_drm.results.collect import collect
+
+    options, rules = planned.options, ["training_domain", "oracle"]
+    if not options.single_source and any(len(job.test_envs) == 2 for job in planned.jobs):
+        rules.insert(1, "leave_one_out")
+    return collect([options.output_dir], rules=rules, table="single_source" if options.single_source else "benchmark")
+
+
+def status(argv: Sequence[str]) -> int:
+    parser = _parser_for_folder("status", "Show where a sweep stands.")
+    parser.add_argument("--format", choices=["text", "json"], default="text")
+    options = parser.read(argv)
+    summary = summarise(_folder_in(options))
+    print(json.dumps(summary) if options.format == "json" else status_text(summary))
+    return 0
+
+
+def delete_incomplete(argv: Sequence[str]) -> int:
+    about = "Remove the failed and interrupted runs of these jobs, or with only --output_dir, of every launch there."
+    options = read_options("delete_incomplete", about, argv)
+    sweep = SweepFolder.existing(options.output_dir)
+    jobs = {job.id: job for job in make_jobs(options)} if options.names_jobs else sweep.planned_jobs()
+    doomed = unfinished_runs(sweep, jobs)
+    for job_id, state in doomed.items():
+        print(f"{sweep.run(job_id).path}  {state:<11}  {jobs[job_id].algorithm} on {jobs[job_id].dataset}")
+    if not doomed:
+        say("There is no failed or interrupted run to delete.")
+        return 0
+    say(f"{counted(len(doomed), 'run')} to delete, with their checkpoints. A launch would resume them instead.")
+    if options.dry_run or not (options.skip_confirmation or confirm("Delete?")):
+        say("Nothing was deleted.")
+        return 0
+    say(f"Deleted {counted(sum(delete_run(sweep, job_id) for job_id in doomed), 'run')}.")
+    return 0
+
+
+def cancel(argv: Sequence[str]) -> int:
+    parser = _parser_for_folder("cancel", "Cancel this sweep's Slurm jobs, and no others.")
+    parser.switch("skip_confirmation", "accepted as for launch; cancel never asks, since it loses no work")
+    sweep = _folder_in(parser.read(argv))
+    counts = {launcher: launcher.cancel(sweep.path) for launcher in launcher_classes()}
+    for launcher, count in counts.items():
+        if count:
+            tasks = counted(count, f"{launcher.__name__.removesuffix('Launcher')} task")
+            say(f"Cancelled {tasks}. The same launch will resume them.")
+    if not any(counts.values()):
+        say("Slurm holds no job of this sweep.")
+    return 0
+
+
+def _parser_for_folder(command: str, description: str) -> Parser:
+    parser = Parser(f"{_PROG} {command}", description)
+    parser.add_argument("--output_dir", type=PATH, required=True, metavar="DIR", help="the sweep's folder")
+    parser.add_argument("--plugin", action="append", metavar="FILE_OR_MODULE", help="with a launcher that has a queue")
+    return parser
+
+
+def _folder_in(options: argparse.Namespace) -> SweepFolder:
+    if options.plugin:  # else not even the installed ones, which would import torch
+        load_plugins(options.plugin)
+    return SweepFolder.existing(options.output_dir)

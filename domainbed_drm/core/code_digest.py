@@ -1,0 +1,41 @@
+"""A hash of a class that has no source file, as in a notebook, so that records can tell its versions apart."""
+
+import dis
+import hashlib
+from types import CodeType, FunctionType
+from typing import Any
+
+from domainbed_drm.core.hparams import Hparam
+
+
+def code_digest(cls: type) -> str:
+    """It covers the class, and the bases, functions and constants of its own module that it names."""
+    seen: set[int] = set()
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, str | bytes | int | float | None):
+            return value
+        if isinstance(value, list | tuple):
+            return [outline(item) for item in value]
+        if isinstance(value, set | frozenset):
+            return sorted(repr(outline(item)) for item in value)
+        if isinstance(value, dict):
+            return sorted((str(key), repr(outline(item))) for key, item in value.items())
+        if isinstance(value, Hparam):
+            return outline([value.default, value.draw, value.small_images])
+        if isinstance(value, CodeType):
+            return outline([value.co_code, value.co_consts, value.co_names])
+        if isinstance(value, classmethod | staticmethod | property):
+            return outline(value.fget if isinstance(value, property) else value.__func__)
+        if not isinstance(value, type | FunctionType) or value.__module__ != cls.__module__ or id(value) in seen:
+            return getattr(value, "__name__", None)
+        seen.add(id(value))
+        if isinstance(value, type):
+            members = sorted(vars(value).items())
+            own = [(name, member) for name, member in members if callable(member) or not name.startswith("__")]
+            return outline([value.__bases__, own])
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        loads = [step.argval for step in dis.get_instructions(value) if step.opname == "LOAD_GLOBAL"]
+        return outline([value.__code__, value.__defaults__, cells, [value.__globals__.get(name) for name in loads]])
+
+    return hashlib.sha256(repr(outline(cls)).encode()).hexdigest()

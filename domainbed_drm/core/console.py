@@ -1,0 +1,50 @@
+"""Progress and warnings, on standard error."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+from domainbed_drm.core.errors import NOTE, log
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def say(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)
+
+
+def progress_bar(total: int, unit: str, title: str = "", *, visible: bool = True) -> "tqdm[Any]":
+    """Where standard error is a log, it is written seldom."""
+    pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES
+    look: dict[str, Any] = {"unit": unit, "unit_scale": unit == "B", "desc": title, "leave": False, "smoothing": 0}
+    return tqdm(total=total, disable=not visible, delay=pause, mininterval=pause, **look)
+
+
+def labelled(record: logging.LogRecord) -> str:
+    return f"{'note' if record.levelno == NOTE else 'warning'}: {record.getMessage()}"
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.seen: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (line := labelled(record)) not in self.seen:  # every job of a sweep may find the same thing
+            self.seen.add(line)
+            say(line)
+
+
+@contextmanager
+def showing_warnings() -> Iterator[None]:
+    handler = _Warnings()
+    if not any(isinstance(other, _Warnings) for other in log.handlers):  # one command may call another
+        log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,77 @@
+"""The options that affect a run's result, read from a record's `args`.
+
+Job ids and the collector's `setting` both come from here, so they agree on what makes two runs different.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from domainbed_drm.core.catalogue import CATALOGUE
+from domainbed_drm.core.files import digest_of
+from domainbed_drm.core.options import Affects
+from domainbed_drm.core.spec import RUN_OPTIONS
+
+Setting = dict[str, Any]
+
+_HPARAM = "hparams."
+_BY_DATASET = ("steps", "checkpoint_freq")
+
+
+def _defaults(affects: Affects) -> dict[str, Any]:
+    return {name: declared.default for name, declared in RUN_OPTIONS.items() if declared.affects is affects}
+
+
+PLACE = tuple(_defaults(Affects.PLACE))
+ADD_ONS = tuple(_defaults(Affects.VARIANTS))
+# An option at its default is left out of a setting, so that a new option changes no existing id.
+DEFAULTS = {name: value for name, value in _defaults(Affects.NUMBERS).items() if name not in ("hparams", *_BY_DATASET)}
+
+
+def setting_of(args: Mapping[str, Any]) -> Setting:
+    info = CATALOGUE.get(args["dataset"])
+    setting = {name: args.get(name) or (info and getattr(info, name)) for name in _BY_DATASET}
+    setting |= {name: args[name] for name, default in DEFAULTS.items() if args.get(name, default) != default}
+    overrides = args.get("hparams") or {}
+    overrides = json.loads(overrides) if isinstance(overrides, str) else overrides
+    setting |= {hparam_key(name): value for name, value in overrides.items()}
+    if args.get("weights_digest"):  # a file counts by its content, not by its path
+        setting[hparam_key("backbone_weights")] = f"sha256:{args['weights_digest'][:12]}"
+    return _canonical(setting)
+
+
+def hparam_key(name: str) -> str:
+    return _HPARAM + name
+
+
+def identity_of(args: Mapping[str, Any]) -> Setting:
+    place = {name: _canonical(args.get(name)) for name in PLACE}
+    add_ons = {name: list(args[name]) for name in ADD_ONS if args.get(name)}
+    return place | setting_of(args) | add_ons
+
+
+def run_id(args: Mapping[str, Any]) -> str:
+    return digest_of(identity_of(args))
+
+
+def differing_keys(settings: Sequence[Setting]) -> list[str]:
+    keys = dict.fromkeys(key for setting in settings for key in setting)
+    return [key for key in keys if any(other.get(key) != settings[0].get(key) for other in settings)]
+
+
+def describe_setting(setting: Setting, keys: Sequence[str]) -> str:
+    def shown(key: str) -> str:
+        value = setting.get(key, DEFAULTS.get(key, "default"))
+        return value if isinstance(value, str) else json.dumps(value)
+
+    return ", ".join(f"{key.removeprefix(_HPARAM)}={shown(key)}" for key in sorted(keys))
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, dict):
+        return {key: _canonical(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    return value

@@ -1,0 +1,94 @@
+"""The record format: the only link between training and reporting. See docs/records.md."""
+
+import codecs
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from domainbed_drm.core.errors import InputError, abridged, log
+
+FORMAT_VERSION = 2
+RESULTS = "results.jsonl"
+DONE = "done"
+
+Record = dict[str, Any]
+
+
+class StoredRun(NamedTuple):
+    """What the collector reads of a run's folder."""
+
+    path: str
+    records: list[Record]
+    done: bool
+    damaged: bool  # whether any line had to be skipped
+
+
+def accuracy_key(domain: int, split: str) -> str:
+    return f"env{domain}_{split}_acc"
+
+
+def check_version(stored: Mapping[str, Any], path: Path) -> None:
+    """Every stored format of ours shares one version number. DomainBed's files have none."""
+    version = stored.get("format_version", 0)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}; upgrade it"
+        )
+
+
+def strict(value: Any) -> Any:
+    """`value` with null for each number that JSON can't hold."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return value
+
+
+def append_record(path: Path, record: Record) -> None:
+    """Add a whole line or nothing."""
+    line = json.dumps(strict(record), sort_keys=True, allow_nan=False).encode() + b"\n"
+    with path.open("ab", buffering=0) as file:
+        start = file.tell()
+        try:
+            while line:
+                line = line[file.write(line) :]
+            os.fsync(file.fileno())
+        except OSError as error:
+            file.truncate(start)
+            error.filename = str(path)
+            raise
+
+
+def is_record(value: Any, path: Path) -> bool:
+    if not isinstance(value, dict):
+        return False
+    check_version(value, path)
+    return isinstance(value.get("args"), dict) and type(value.get("step")) is int
+
+
+def read_records(path: Path, damaged: list[int] | None = None) -> Iterator[Record]:
+    """A file's records. Lines that are none, such as a half-written one, are skipped with a warning.
+
+    Their numbers are added to `damaged`.
+    """
+    import ujson  # it reads DomainBed's NaN, and file names that aren't UTF-8
+
+    damaged = [] if damaged is None else damaged
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                record = ujson.loads(line.removeprefix(codecs.BOM_UTF8))
+            except ValueError:
+                record = None
+            if is_record(record, path):
+                yield record
+            elif line.strip():
+                damaged.append(number)
+    if damaged:
+        log.warning("%s: skipped line %s, which is not a whole record", path, abridged(damaged))

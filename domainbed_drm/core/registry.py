@@ -1,0 +1,205 @@
+"""The names that sweeps and tables use. Built-ins are listed by module path, so listing imports no torch."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from domainbed_drm.core.catalogue import CATALOGUE, DatasetInfo
+from domainbed_drm.core.errors import InputError, unknown
+from domainbed_drm.core.lazy import load
+
+T = TypeVar("T")
+
+
+class Registry:
+    def __init__(self, kind: str, builtins: Mapping[str, str], sources: Mapping[str, str] | None = None):
+        """`builtins` maps names, and `sources` the prefixes of `prefix:Name`, to `module:attribute`."""
+        self.kind = kind
+        self.builtins = dict(builtins)
+        self._sources = dict(sources or {})
+        self._added: dict[str, Any] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        """Built-ins in their fixed order, then the others by name, whichever plugin was loaded first."""
+        return iter([*self.builtins, *sorted(self._added)])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.builtins or name in self._added
+
+    def __getitem__(self, name: str) -> Any:
+        prefix, colon, _ = name.partition(":")
+        if colon and prefix in self._sources:
+            return load(self._sources[prefix])(name)
+        if name in self._added:
+            return self._added[name]
+        if name in self.builtins:
+            return load(self.builtins[name])
+        raise unknown(self.kind, name, self)
+
+    def added(self) -> dict[str, Any]:
+        return dict(self._added)
+
+    def add(self, name: str, entry: T) -> T:
+        origin = self._added[name].__module__ if name in self._added else None
+        is_redefined = origin == entry.__module__ == "__main__"  # a notebook's cell that runs again
+        if name in self and not is_redefined:
+            owner = f"from {origin}" if origin else "built in"
+            raise InputError(f"the {self.kind} name {name!r} is already registered ({owner}); choose another")
+        self._added[name] = entry
+        return entry
+
+    def remove(self, name: str) -> None:
+        del self._added[name]
+
+    def rank(self, name: str) -> tuple[int, str]:
+        """A sort key that needs no plugin."""
+        order = list(self.builtins)
+        return (order.index(name) if name in self.builtins else len(order), name)
+
+
+ALGORITHMS = Registry(
+    "algorithm",
+    {
+        "ERM": "algorithms.erm:ERM",
+        "IRM": "algorithms.invariance:IRM",
+        "GroupDRO": "algorithms.group_dro:GroupDRO",
+        "Mixup": "algorithms.mixup:Mixup",
+        "CORAL": "algorithms.alignment:CORAL",
+        "MMD": "algorithms.alignment:MMD",
+        "DANN": "algorithms.adversarial:DANN",
+        "CDANN": "algorithms.adversarial:CDANN",
+        "VREx": "algorithms.invariance:VREx",
+        "DRM": "algorithms.drm.model:DRM",
+        "DRM_CORAL": "algorithms.drm.model:DRM_CORAL",
+        "DRM_Separate": "algorithms.drm.model:DRM_Separate",
+        "DRM_Pooled": "algorithms.drm.model:DRM_Pooled",
+        "ERM_Gray": "algorithms.erm:ERM_Gray",
+    },
+    sources={"domainbed": "compat.borrowed:borrowed_algorithm"},
+)
+DATASETS = Registry(
+    "dataset",
+    {name: f"datasets.{info.module}:{name}" for name, info in CATALOGUE.items()},
+    sources=dict.fromkeys(["folder", "manifest"], "datasets.images.benchmarks:own_dataset_class"),
+)
+HOOKS = Registry("hook", {"sma": "hooks.sma:SimpleMovingAverage"})
+ADAPTERS = Registry("adapter", {"t3a": "adapters.t3a:T3A"})
+# The order settles ties between variants in the collector's auto-* rows.
+SELECTORS = Registry(
+    "selector",
+    {
+        "pem": "algorithms.drm.selectors:PredictionEntropy",
+        "csm": "algorithms.drm.selectors:CosineDistance",
+        "l2sm": "algorithms.drm.selectors:EuclideanDistance",
+        "nnm": "algorithms.drm.selectors:DomainDiscriminator",
+    },
+)
+LAUNCHERS = Registry(
+    "launcher",
+    {
+        "local": "sweep.launchers.local:LocalLauncher",
+        "multi_gpu": "sweep.launchers.multi_gpu:MultiGpuLauncher",
+        "slurm": "sweep.launchers.slurm:SlurmLauncher",
+        "dummy": "sweep.launchers.dummy:DummyLauncher",
+    },
+)
+REGISTRIES = {
+    "algorithms": ALGORITHMS,
+    "hooks": HOOKS,
+    "adapters": ADAPTERS,
+    "datasets": DATASETS,
+    "selectors": SELECTORS,
+    "launchers": LAUNCHERS,
+}
+_PLAIN_NAME = (r"\w[\w.-]*", "letters, digits, _, . and -")
+
+
+def register_algorithm(cls: type[T]) -> type[T]:
+    """Class decorator. The class's name is its name in sweeps and tables."""
+    _require(cls, "register_algorithm", "update", "predict")
+    return ALGORITHMS.add(cls.__name__, cls)
+
+
+def register_dataset(cls: type[T]) -> type[T]:
+    """Class decorator, for a class built as `cls(root, test_envs, hparams)`."""
+    _require(cls, "register_dataset", "ENVIRONMENTS", "__getitem__")
+    return DATASETS.add(cls.__name__, cls)
+
+
+def register_hook(name: str) -> Callable[[type[T]], type[T]]:
+    """Class decorator, for a subclass of `domainbed_drm.Hook`."""
+    return _registering(HOOKS, name, _PLAIN_NAME, "after_step", "models", "on_record", "state_dict")
+
+
+def register_adapter(name: str) -> Callable[[type[T]], type[T]]:
+    """Class decorator, for a subclass of `domainbed_drm.Adapter`."""
+    return _registering(ADAPTERS, name, _PLAIN_NAME, "fit", "predict", "BATCH_SIZE")
+
+
+def register_selector(name: str) -> Callable[[type[T]], type[T]]:
+    """Class decorator, for a subclass of `domainbed_drm.algorithms.Selector`."""
+    return _registering(SELECTORS, name, (r"(?!auto$)[A-Za-z]\w*", "letters, digits and _, and not 'auto'"), "forward")
+
+
+def register_launcher(name: str) -> Callable[[type[T]], type[T]]:
+    """Class decorator, for a subclass of `domainbed_drm.sweep.Launcher`."""
+    return _registering(LAUNCHERS, name, _PLAIN_NAME, "check", "run")
+
+
+def _registering(
+    registry: Registry, name: object, rule: tuple[str, str], *attributes: str
+) -> Callable[[type[T]], type[T]]:
+    decorator = f"register_{registry.kind}"
+    pattern, wanted = rule
+    if not isinstance(name, str) or not re.fullmatch(pattern, name):
+        raise InputError(f'write @{decorator}("name"), with a name of {wanted}; got {name!r}')
+
+    def register(cls: type[T]) -> type[T]:
+        _require(cls, decorator, *attributes)
+        return registry.add(name, cls)
+
+    return register
+
+
+def _require(cls: object, decorator: str, *attributes: str) -> None:
+    if not isinstance(cls, type):
+        raise InputError(f"@{decorator} goes on a class, not on {cls!r}")
+    for attribute in attributes:
+        if getattr(cls, attribute, None) is None:
+            raise InputError(f"@{decorator}: {cls.__name__} has no {attribute}")
+
+
+def is_own_data(reference: str) -> bool:
+    return reference.startswith(("folder:", "manifest:"))
+
+
+def absolute_reference(reference: str) -> str:
+    """A reference that means the same in any working folder."""
+    kind, _, path = reference.partition(":")
+    return f"{kind}:{os.path.abspath(os.path.expanduser(path))}" if is_own_data(reference) and path else reference
+
+
+def dataset_info(reference: str) -> DatasetInfo:
+    """The facts of a registered name, of `folder:PATH` or of `manifest:FILE`."""
+    if reference in CATALOGUE:
+        return CATALOGUE[reference]
+    if is_own_data(reference):
+        return load("datasets.images.own:open_own")(reference)[0]
+    if reference not in DATASETS:
+        if os.sep in reference and os.path.exists(reference):
+            kind = "folder" if os.path.isdir(reference) else "manifest"
+            raise InputError(f"unknown dataset {reference!r}. For your own data, write {kind}:{reference}")
+        raise unknown("dataset", reference, DATASETS)
+    cls = DATASETS[reference]
+    domains = tuple(str(name) for name in cls.ENVIRONMENTS)
+    if len(set(domains)) < max(2, len(domains)):
+        raise InputError(f"{reference}.ENVIRONMENTS must name at least two domains, each once")
+    return DatasetInfo(
+        reference,
+        domains,
+        small_images=getattr(cls, "SMALL_IMAGES", False),
+        steps=getattr(cls, "N_STEPS", DatasetInfo.steps),
+        checkpoint_freq=getattr(cls, "CHECKPOINT_FREQ", DatasetInfo.checkpoint_freq),
+        hparams=getattr(cls, "HPARAMS", {}),
+    )

@@ -1,0 +1,128 @@
+"""The files of one run, and what they say about its state."""
+
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.files import atomic_writer, read_json, write_json
+from domainbed_drm.core.identity import describe_setting, differing_keys, identity_of
+from domainbed_drm.core.locks import claim, is_claimed
+from domainbed_drm.core.records import DONE, FORMAT_VERSION, RESULTS, check_version
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def results(self) -> Path:
+        return self.path / RESULTS
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.pt"
+
+    @property
+    def out_log(self) -> Path:
+        return self.path / "out.txt"
+
+    @property
+    def err_log(self) -> Path:
+        return self.path / "err.txt"
+
+    def claim(self, wait: float) -> AbstractContextManager[None]:
+        return claim(self.path / ".lock", wait=wait)
+
+    def is_running(self) -> bool:
+        return is_claimed(self.path / ".lock")
+
+    def is_done(self) -> bool:
+        return (self.path / DONE).exists()
+
+    def mark_done(self) -> None:
+        with atomic_writer(self.path / DONE) as file:
+            file.write(b"done")
+        self.checkpoint.unlink(missing_ok=True)
+
+    def header(self) -> dict[str, Any] | None:
+        """Which run this is: its `args`, and the `plugins` that it was made with."""
+        return self._read("run.json")
+
+    def write_header(self, args: dict[str, Any], plugins: dict[str, str]) -> None:
+        self._write("run.json", {"args": args, "plugins": plugins}, durable=True)
+
+    def start_anew(self, args: dict[str, Any], plugins: dict[str, str]) -> None:
+        self.write_header(args, plugins)
+        self.checkpoint.unlink(missing_ok=True)
+        self.results.write_bytes(b"")
+        self.err_log.touch()
+        self.write_progress(0, 0.0)
+
+    def log(self, text: str) -> None:
+        with self.out_log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            print(text, file=file)
+
+    def refuse_other_run(self, args: dict[str, Any]) -> None:
+        header = self.header()
+        if header is None:
+            found = [name for name in (RESULTS, DONE, "model.pkl", "checkpoint.pt") if (self.path / name).exists()]
+            if found:
+                raise InputError(f"{self.path} holds a different run ({found[0]}); choose another --output_dir")
+            return
+        theirs, ours = (identity_of(a) | {"data": a.get("dataset_digest")} for a in (header["args"], args))
+        if keys := differing_keys([theirs, ours]):
+            raise InputError(
+                f"{self.path} holds a different run ({describe_setting(theirs, keys)} there, "
+                f"{describe_setting(ours, keys)} here); choose another --output_dir"
+            )
+
+    def progress(self) -> dict[str, Any]:
+        """`steps` done so far, and the `seconds` that they took."""
+        return self._read("progress.json") or {"steps": 0, "seconds": 0.0}
+
+    def write_progress(self, steps: int, seconds: float) -> None:
+        self._write("progress.json", {"steps": steps, "seconds": seconds})
+
+    def failure(self) -> str | None:
+        """The cause of the last attempt's failure."""
+        return (self._read("failure.json") or {}).get("cause")
+
+    def failure_kind(self) -> str:
+        """What failures of one cause have in common, though their messages differ."""
+        stored = self._read("failure.json") or {}
+        return stored.get("kind") or stored.get("cause", "")
+
+    def failed_since(self, time: float) -> bool:
+        try:
+            return (self.path / "failure.json").stat().st_mtime >= time
+        except OSError:
+            return False
+
+    def write_failure(self, cause: str, details: str = "", kind: str = "") -> None:
+        with suppress(OSError):  # the cause may be a full disk
+            self.path.mkdir(exist_ok=True)
+            self._write("failure.json", {"cause": cause, "kind": kind})
+        with suppress(OSError), self.err_log.open("a", errors="backslashreplace") as file:
+            file.write((details or cause).rstrip() + "\n")
+
+    def clear_failure(self) -> None:
+        (self.path / "failure.json").unlink(missing_ok=True)
+
+    def error_tail(self, lines: int = 8) -> str:
+        try:
+            with self.err_log.open("rb") as file:
+                file.seek(max(0, file.seek(0, 2) - 4096))
+                return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+        except OSError:
+            return ""
+
+    def _read(self, name: str) -> dict[str, Any] | None:
+        stored = read_json(self.path / name)
+        if stored is not None:
+            check_version(stored, self.path / name)
+        return stored
+
+    def _write(self, name: str, content: dict[str, Any], durable: bool = False) -> None:
+        write_json(self.path / name, {"format_version": FORMAT_VERSION} | content, durable=durable)

@@ -1,0 +1,180 @@
+"""What one run is asked to do: the flags of `train`, as a value."""
+
+import json
+import math
+import os
+import shlex
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from domainbed_drm.core.catalogue import DatasetInfo
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.files import sha256_of
+from domainbed_drm.core.options import (
+    JSON,
+    NAME,
+    PATH,
+    SWITCH,
+    Affects,
+    Several,
+    Value,
+    accepted,
+    choice,
+    matching,
+    option,
+    options_of,
+    whole,
+)
+from domainbed_drm.core.registry import ADAPTERS, ALGORITHMS, HOOKS, absolute_reference, dataset_info
+from domainbed_drm.core.search import SearchSpace, space_of
+from domainbed_drm.core.warm import kept_warm
+
+# From the narrowest to the widest.
+EVAL_MODES = ("selected", "needed", "all")
+PRECISIONS = ("fp32", "tf32", "bf16")
+SEED = whole(0, 2**32 - 1)
+_TASKS = ("domain_generalization", "domain_adaptation")
+_DOMAINS = Several(Value(int, "a domain's index", metavar="I"), may_be_empty=False, replaces=True)
+_SOME = Value(float, "a fraction above 0 and below 1, such as 0.2", lambda value: 0 < value < 1, "F")
+_SOME_OR_NONE = Value(float, "a fraction from 0 to below 1", lambda value: 0 <= value < 1, "F")
+_GIGABYTES = Value(float, "a number of gigabytes, 0 or more", lambda value: 0 <= value < 1e9, "GB")
+_SECONDS = Value(float, "a number of seconds, 0 or more", lambda value: 0 <= value < math.inf, "S")
+_DEVICE = matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N", "DEVICE")
+_PLUGIN = Value(str, "a file or a module", bool, "FILE_OR_MODULE")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    dataset: str = option("ColoredDigits", NAME, "a name, folder:PATH or manifest:FILE", Affects.PLACE)
+    algorithm: str = option("ERM", NAME, "the method to train", Affects.PLACE)
+    test_envs: tuple[int, ...] = option((0,), _DOMAINS, "the held-out domains, by index", Affects.PLACE)
+    hparams: Mapping[str, Any] = option({}, JSON, "hyperparameters to fix, as a JSON object", Affects.NUMBERS)
+    hparams_seed: int = option(0, SEED, "which draw of hyperparameters; 0 is the defaults", Affects.PLACE)
+    trial_seed: int = option(0, SEED, "seeds the splits and the draw", Affects.PLACE)
+    seed: int = option(0, SEED, "seeds everything else", Affects.PLACE)
+    steps: int = option(0, whole(1), "training steps; by default the dataset's, 5,001", Affects.NUMBERS)
+    checkpoint_freq: int = option(0, whole(1), "steps between evaluations; by default the dataset's", Affects.NUMBERS)
+    holdout_fraction: float = option(0.2, _SOME, "each domain's share for validation", Affects.NUMBERS)
+    uda_holdout_fraction: float = option(0.0, _SOME_OR_NONE, "a held-out domain's unlabelled share", Affects.NUMBERS)
+    task: str = option(_TASKS[0], choice(*_TASKS), "whether training gets the unlabelled share", Affects.NUMBERS)
+    precision: str = option("fp32", choice(*PRECISIONS), "the encoder's arithmetic", Affects.NUMBERS)
+    compile: bool = option(False, SWITCH, "train the encoder through torch.compile", Affects.NUMBERS)
+    hooks: tuple[str, ...] = option((), Several(NAME), "methods that watch the training, such as sma", Affects.VARIANTS)
+    adapters: tuple[str, ...] = option((), Several(NAME), "test-time methods to score, such as t3a", Affects.VARIANTS)
+    data_dir: str = option("datasets", PATH, "where the datasets are")
+    output_dir: str = option("train_output", PATH, "the run's folder")
+    cache_dir: str | None = option(None, PATH, "for features and decoded images; by default in your cache folder")
+    image_cache_gb: float = option(20.0, _GIGABYTES, "the most disk for decoded images; 0 keeps none")
+    eval: str = option("needed", choice(*EVAL_MODES), "which splits each checkpoint scores")
+    device: str = option("auto", _DEVICE, "auto, cpu, cuda or cuda:N")
+    loader_workers: int | None = option(None, whole(0, 256), "image loader processes; by default the cores, up to 8")
+    save_interval: float = option(600.0, _SECONDS, "seconds between resumable checkpoints")
+    skip_model_save: bool = option(False, SWITCH, "write no model.pkl")
+    save_best_model: bool = option(False, SWITCH, "also write model_best.pkl, from the best source-validation step")
+    save_model_every_checkpoint: bool = option(False, SWITCH, "also write model_stepN.pkl at each evaluation")
+    single_source: bool = option(False, SWITCH, "mark the run for the collector's source × target table")
+    plugin: tuple[str, ...] = option((), Several(_PLUGIN), "load algorithms, hooks, adapters, datasets and more")
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "RunSpec":
+        """A spec from those of `options` that are its own and are set."""
+        return cls(**accepted({name: options.get(name) for name in RUN_OPTIONS}, RUN_OPTIONS))
+
+    @property
+    def info(self) -> DatasetInfo:
+        return dataset_info(self.dataset)
+
+    @property
+    def sources(self) -> list[int]:
+        return [domain for domain in range(len(self.info.domains)) if domain not in self.test_envs]
+
+    @property
+    def cache_path(self) -> Path:
+        from platformdirs import user_cache_dir
+
+        chosen = self.cache_dir or os.environ.get("DOMAINBED_DRM_CACHE")
+        return Path(chosen or user_cache_dir("domainbed_drm")).expanduser()
+
+    def space(self) -> SearchSpace:
+        add_ons = [HOOKS[name] for name in self.hooks] + [ADAPTERS[name] for name in self.adapters]
+        return space_of(ALGORITHMS[self.algorithm], self.info, self.hparams, add_ons)
+
+    def uses(self, registry: str, name: str) -> bool:
+        """Whether a registry's entry can affect this run. A selector joins any algorithm that has selectors."""
+        named = {"algorithms": [self.algorithm], "datasets": [self.dataset]}
+        named |= {"hooks": list(self.hooks), "adapters": list(self.adapters)}
+        return registry == "selectors" or name in named.get(registry, ())
+
+    def resolved(self) -> "RunSpec":
+        """The checked spec in its one spelling, with the dataset's defaults filled in."""
+        info = self.info
+        listing = ", ".join(f"{index} = {name}" for index, name in enumerate(info.domains))
+        for domain in self.test_envs:
+            if not 0 <= domain < len(info.domains):
+                raise InputError(f"--test_envs {domain} is out of range: {info.name} has {listing}")
+        if len(set(self.test_envs)) < len(self.test_envs):
+            raise InputError("--test_envs names a domain twice")
+        if not self.sources:
+            raise InputError(f"--test_envs leaves no source domain to train on: {info.name} has {listing}")
+        if self.task == "domain_adaptation" and not self.uda_holdout_fraction:
+            raise InputError("--task domain_adaptation needs unlabelled samples: set --uda_holdout_fraction")
+        if self.eval == "selected" and len(self.test_envs) > 1:
+            raise InputError(
+                "--eval selected needs a single held-out domain (--single_test_envs), "
+                "since leave-one-out selection can choose any step"
+            )
+        if self.skip_model_save and self.save_best_model:
+            raise InputError("--save_best_model contradicts --skip_model_save")
+        if self.precision == "bf16" and ":" in self.algorithm:
+            raise InputError(f"{self.algorithm} can't honour --precision bf16, since it builds its own networks")
+        hparams = self.space().overrides
+        if hparams.get("backbone_weights", "random") != "random":
+            hparams["backbone_weights"] = os.path.abspath(os.path.expanduser(hparams["backbone_weights"]))
+        return replace(
+            self,
+            dataset=absolute_reference(self.dataset),
+            test_envs=tuple(sorted(self.test_envs)),
+            hparams=hparams,
+            hooks=tuple(sorted(set(self.hooks))),
+            adapters=tuple(sorted(set(self.adapters))),
+            steps=self.steps or info.steps,
+            checkpoint_freq=self.checkpoint_freq or info.checkpoint_freq,
+        )
+
+    def args(self) -> dict[str, Any]:
+        """The `args` of this run's records: DomainBed's, then ours."""
+        info = self.info
+        args = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        args |= {"dataset": info.name, "hparams": json.dumps(self.hparams, sort_keys=True) if self.hparams else None}
+        if info.digest:
+            args |= {"dataset_source": self.dataset, "dataset_digest": info.digest}
+        weights = self.hparams.get("backbone_weights")
+        if weights and weights != "random":
+            args["weights_digest"] = _weights_digest(weights)
+        return args
+
+    def command(self) -> list[str]:
+        """The `train` command that does this run."""
+        words = [sys.executable, "-m", "domainbed_drm.train"]
+        for name, declared in RUN_OPTIONS.items():
+            value = getattr(self, name)
+            if value != declared.default or name in ("dataset", "algorithm", "test_envs"):
+                words += declared.kind.words(f"--{name}", value)
+        return words
+
+    def command_line(self) -> str:
+        return shlex.join(self.command())
+
+
+RUN_OPTIONS = options_of(RunSpec)
+
+
+@kept_warm
+def _weights_digest(path: str) -> str:
+    try:
+        return sha256_of(Path(path))
+    except OSError as error:
+        raise InputError(f"can't read the backbone_weights file {path}: {error.strerror}") from error

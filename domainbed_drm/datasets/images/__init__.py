@@ -1,0 +1,1 @@
+"""Datasets of image files: finding them, decoding them and augmenting them."""

@@ -1,0 +1,51 @@
+"""The image benchmarks, whose facts are in the catalogue, and the user's own images."""
+
+from domainbed_drm.datasets.images.domain import ImageDataset
+from domainbed_drm.datasets.images.index import ImageIndex
+from domainbed_drm.datasets.images.layouts import scan_benchmark, warn_of_counts
+from domainbed_drm.datasets.images.own import open_own
+
+
+class Benchmark(ImageDataset):
+    """A catalogued dataset, whose counts are set against the published ones."""
+
+    scan = staticmethod(scan_benchmark)
+
+    @classmethod
+    def list_images(cls, root: str) -> ImageIndex:
+        index = cls.scan(cls.NAME, root)
+        warn_of_counts(cls.NAME, index)
+        return index
+
+
+class PACS(Benchmark, catalogued=True):
+    """Seven kinds of object as paintings, cartoons, photos and sketches."""
+
+
+class VLCS(Benchmark, catalogued=True):
+    """Five kinds of object in four collections of photos."""
+
+
+class OfficeHome(Benchmark, catalogued=True):
+    """Sixty-five everyday objects in four styles."""
+
+
+class TerraIncognita(Benchmark, catalogued=True):
+    """Wildlife at four camera traps."""
+
+
+class DomainNet(Benchmark, catalogued=True):
+    """345 kinds of object in six styles."""
+
+
+def own_dataset_class(reference: str) -> type[ImageDataset]:
+    info, index = open_own(reference)
+
+    class OwnData(ImageDataset):
+        ENVIRONMENTS, CHECKPOINT_FREQ, AS_VIEWED = list(info.domains), info.checkpoint_freq, True
+
+        @classmethod
+        def list_images(cls, root: str) -> ImageIndex:
+            return index
+
+    return OwnData

@@ -1,0 +1,1 @@
+"""Methods that watch any algorithm's training, and offer further models to score."""

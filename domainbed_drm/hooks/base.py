@@ -1,0 +1,33 @@
+"""What a hook is."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import nn
+
+from domainbed_drm.algorithms.base import Predictor, Trainable
+from domainbed_drm.core.hparams import Hparam, defaults_of
+from domainbed_drm.core.records import Record
+from domainbed_drm.runtime.run_view import RunView
+
+
+class Hook(nn.Module):
+    """It keeps its state in buffers and submodules, which are checkpointed, and never changes the algorithm."""
+
+    HPARAMS: ClassVar[dict[str, Hparam]] = {}
+    algorithm: Trainable
+
+    def __init__(self, algorithm: Trainable, hparams: Mapping[str, Any]):
+        super().__init__()
+        vars(self)["algorithm"] = algorithm  # not as a submodule, whose weights would pass for the hook's
+        self.hparams = defaults_of(type(self)) | dict(hparams)
+
+    def after_step(self, run: RunView) -> None:
+        """Called after each training step."""
+
+    def models(self) -> Mapping[str, Predictor]:
+        """Called at each evaluation. Each model is scored as a variant of that name."""
+        return {}
+
+    def on_record(self, run: RunView, record: Record) -> None:
+        """Called with a copy of each record, once it is written."""

@@ -1,0 +1,89 @@
+"""Records and tables as pandas DataFrames."""
+
+import os
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from domainbed_drm.core.console import showing_warnings
+from domainbed_drm.core.errors import log, unknown
+from domainbed_drm.core.identity import PLACE
+from domainbed_drm.core.options import Option, Several, accepted, choice
+from domainbed_drm.results.experiments import Experiment, group_runs
+from domainbed_drm.results.inputs import stored_runs
+from domainbed_drm.results.loading import load_runs
+from domainbed_drm.results.rendering import as_text
+from domainbed_drm.results.report import Request
+from domainbed_drm.results.selection import RULES
+from domainbed_drm.results.tables import TABLES, default_reports
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+METRICS = ("accuracy",)
+_RULES = Several(choice(*RULES), may_be_empty=False)
+
+
+class Results:
+    """The runs in some folders or packs. They are read when first asked for, and then stay as they were."""
+
+    def __init__(self, inputs: Iterable[str | os.PathLike[str]], include_incomplete: bool = False):
+        self.inputs = list(dict.fromkeys(Path(os.path.expanduser(given)).absolute() for given in inputs))
+        self.include_incomplete = include_incomplete
+        self._experiments: list[Experiment] = []
+
+    def load(self) -> Self:
+        """Read the tables' numbers now, unless that is done."""
+        if not self._experiments:
+            with showing_warnings():
+                self._experiments = group_runs(*load_runs(self.inputs, details=True), self.include_incomplete)
+        return self
+
+    @cached_property
+    def records(self) -> "pd.DataFrame":
+        """A row for each record, of unfinished runs too. Nested keys are joined by dots, as in `hparams.lr`."""
+        import pandas as pd
+
+        rows = []
+        for run in chain.from_iterable(map(stored_runs, self.inputs)):
+            for record in run.records:
+                place = {name: record["args"].get(name) for name in PLACE}
+                place["test_envs"] = tuple(place["test_envs"] or ())
+                record.pop("variant_info", None)
+                rows.append(place | {"step": record["step"], "done": run.done, "path": run.path} | record)
+        return pd.json_normalize(rows)
+
+    def table(
+        self,
+        name: str = "benchmark",
+        selection: str | Sequence[str] | None = None,
+        metric: str = "accuracy",
+        *,
+        baseline: str = "ERM",
+        baseline_variant: str = "",
+        quoted: bool = False,
+    ) -> "pd.DataFrame":
+        """Any table of `--table`, with the CSV's columns. Without `selection` it has all three rules."""
+        import pandas as pd
+
+        if name not in TABLES:
+            raise unknown("table", str(name), TABLES)
+        if metric not in METRICS:
+            raise unknown("metric", str(metric), METRICS)
+        rules = accepted({"selection": selection}, {"selection": Option(_RULES, "")}).get("selection", RULES)
+        request = Request(list(dict.fromkeys(rules)), quoted, baseline, baseline_variant)
+        report = TABLES[name](self.load()._experiments, request)
+        with showing_warnings():
+            for warning in report.warnings:
+                log.warning("%s", warning)
+        return pd.DataFrame(report.lines, columns=list(report.columns))
+
+    def __str__(self) -> str:
+        """The tables under training-domain selection, for reading."""
+        reports = default_reports(self.load()._experiments, Request(["training_domain"]))
+        return as_text([table for report in reports for table in report.tables])
+
+    def __repr__(self) -> str:
+        return f"Results({[str(given) for given in self.inputs]})"

@@ -1,0 +1,192 @@
+"""A module's whole training state: its `state_dict`, and that of every attribute that has one."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from domainbed_drm.core.errors import InputError, describe
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+M = TypeVar("M", bound=nn.Module)
+
+_ARRAY, _ON_DEVICE = "__array__", "__on_device__"
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def capture(module: nn.Module) -> dict[str, Any]:
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    found = stateful_attributes(module)
+    paths = {id(value): path for path, value in found.items()}
+    state: dict[str, Any] = {"model": module.state_dict(), "optimizers": {}, "attributes": {}}
+    for path, value in found.items():
+        saved = {"kind": type(value).__name__, "state": _storable(value.state_dict())}
+        if isinstance(value, Optimizer):
+            state["optimizers"][path] = saved | {"covers": _covered(value, names)}
+        elif isinstance(value, LRScheduler):
+            state["attributes"][path] = saved | {"drives": paths.get(id(value.optimizer))}
+        else:
+            state["attributes"][path] = saved
+    return state
+
+
+def restore(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """Raises ValueError where the state doesn't fit."""
+    load_weights(module, state["model"])
+    present = stateful_attributes(module)
+    attributes = state.get("attributes", {})  # version 1 saved none
+    for path, value in present.items():
+        if "attributes" not in state and not isinstance(value, Optimizer):
+            raise ValueError(f"an earlier release saved it without {path}")
+    for path, saved in attributes.items():
+        if type(present.get(path)).__name__ != saved["kind"] and _owner(module, path) is not None:
+            raise ValueError(f"{path}, a {saved['kind']}, must be made in __init__ or setup to be restored")
+
+    schedulers = {
+        path: value for path, value in present.items() if isinstance(value, LRScheduler) and path in attributes
+    }
+    # The run had replaced these optimizers in mid-course, and left their schedulers driving the old ones.
+    abandoned = [value.optimizer for path, value in schedulers.items() if attributes[path]["drives"] is None]
+    for path, saved in state["optimizers"].items():
+        if (owner := _owner(module, path)) is None:
+            continue
+        if present.get(path) in abandoned or not _is_like(present.get(path), saved, module):
+            present[path] = _rebuilt(path, saved, module)
+            setattr(owner, path.rpartition(".")[2], present[path])
+    for path, saved in (state["optimizers"] | attributes).items():
+        if path in present:
+            present[path].load_state_dict(_as_it_was(saved["state"], device_of(module)))
+    for path, scheduler in schedulers.items():
+        scheduler.optimizer = present.get(attributes[path]["drives"], scheduler.optimizer)
+
+
+def plain_attributes(root: nn.Module) -> Iterator[tuple[str, Any]]:
+    """All that a module and its submodules hold beside parameters, buffers and submodules."""
+    for prefix, module in root.named_modules():
+        for name, value in vars(module).items():
+            if name not in _MODULE_INTERNALS:
+                yield f"{prefix}.{name}" if prefix else name, value
+
+
+def stateful_attributes(root: nn.Module) -> dict[str, Any]:
+    """By path. Those within a list, tuple or dict have paths such as `optimizers[0]`."""
+    registered = set(root.modules())
+
+    def within(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, list | tuple | dict):
+            for position, item in enumerate(value.values() if isinstance(value, dict) else value):
+                yield from within(f"{path}[{position}]", item)
+        elif isinstance(value, str | int | float | type | None) or (
+            isinstance(value, nn.Module) and value in registered
+        ):
+            return
+        elif isinstance(value, Stateful):
+            yield path, value
+
+    return dict(pair for path, value in plain_attributes(root) for pair in within(path, value))
+
+
+def copy_of(module: M) -> M:
+    """A deep copy, also of a module that has kept a tensor of its last step, with that tensor's graph."""
+    detached: dict[int, Any] = {}
+    for _, value in plain_attributes(module):
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        detached |= {id(x): x.detach().clone() for x in items if isinstance(x, torch.Tensor) and not x.is_leaf}
+    try:
+        return copy.deepcopy(module, detached)
+    except (TypeError, RuntimeError) as error:
+        name = type(module).__name__
+        raise InputError(f"hooks and adapters work on a copy, and {name} can't be copied: {describe(error)}") from error
+
+
+def load_weights(algorithm: nn.Module, weights: Mapping[str, Any]) -> None:
+    """`load_state_dict`, allowing for buffers that get their shape in the first update."""
+    for prefix, module in algorithm.named_modules():
+        for name, buffer in module._buffers.items():
+            saved = weights.get(f"{prefix}.{name}" if prefix else name)
+            if saved is not None and (buffer is None or (buffer.shape, buffer.dtype) != (saved.shape, saved.dtype)):
+                setattr(module, name, torch.empty_like(saved, device=device_of(algorithm)))
+    algorithm.load_state_dict(weights)
+
+
+def cpu_copy(weights: dict[str, Any]) -> dict[str, Any]:
+    """A copy that later steps don't change. Weights that go by two names stay one tensor, and are stored once."""
+    copies: dict[Any, torch.Tensor] = {}
+    result = copy.copy(weights)  # keeps the modules' version numbers
+    for name, value in weights.items():
+        if isinstance(value, torch.Tensor):
+            key = (value.data_ptr(), value.shape, value.stride(), value.dtype)
+            if key not in copies:
+                copies[key] = value.to("cpu", copy=True)
+            result[name] = copies[key]
+        else:
+            result[name] = copy.deepcopy(value)
+    return result
+
+
+def device_of(module: nn.Module) -> torch.device:
+    return next(module.parameters(), torch.empty(0)).device
+
+
+def _owner(root: nn.Module, path: str) -> nn.Module | None:
+    """None for an attribute of a selector whose plugin is no longer loaded."""
+    return dict(root.named_modules()).get(path.rpartition(".")[0])
+
+
+def _covered(optimizer: Optimizer, names: Mapping[Any, str]) -> list[list[str | None]]:
+    return [[names.get(parameter) for parameter in group["params"]] for group in optimizer.param_groups]
+
+
+def _is_like(optimizer: object, saved: Mapping[str, Any], module: nn.Module) -> bool:
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    is_same_kind = type(optimizer).__name__ == saved["kind"]
+    return isinstance(optimizer, Optimizer) and is_same_kind and _covered(optimizer, names) == saved["covers"]
+
+
+def _rebuilt(path: str, saved: Mapping[str, Any], module: nn.Module) -> Optimizer:
+    """An optimizer that the run had made in mid-course."""
+    kind: Any = getattr(torch.optim, saved["kind"], None)
+    if kind is None or path.endswith("]"):
+        raise ValueError(f"{path}, a {saved['kind']}, must be made in __init__ or setup to be restored")
+    return kind([{"params": [module.get_parameter(name) for name in group]} for group in saved["covers"]])
+
+
+def _storable(value: Any) -> Any:
+    """Files are read without running code and onto the CPU, so arrays and tensors on a GPU get a tag."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray):
+        return {_ARRAY: torch.from_numpy(value.copy())}
+    if isinstance(value, torch.Tensor) and value.device.type != "cpu":
+        return {_ON_DEVICE: value}
+    return _mapped(_storable, value)
+
+
+def _as_it_was(value: Any, device: torch.device) -> Any:
+    if isinstance(value, dict) and _ARRAY in value:
+        return value[_ARRAY].numpy()
+    if isinstance(value, dict) and _ON_DEVICE in value:
+        return value[_ON_DEVICE].to(device)
+    return _mapped(partial(_as_it_was, device=device), value)
+
+
+def _mapped(convert: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(convert, value))
+    if isinstance(value, dict):
+        value = copy.copy(value)
+        for key in value:
+            value[key] = convert(value[key])
+    return value

@@ -1,0 +1,44 @@
+"""What the launchers that run a pool of workers share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from domainbed_drm.core.options import Value, option, whole
+from domainbed_drm.core.processes import usable_cores
+from domainbed_drm.sweep.launchers.base import Launcher
+from domainbed_drm.sweep.messages import pack_classes
+from domainbed_drm.sweep.options import SweepOptions
+
+MOST_PACKED = 8
+_JOBS_PER_GPU = Value(
+    lambda text: text if text == "auto" else int(text),
+    "auto or a whole number from 1 to 64",
+    lambda value: value in ("auto", *range(1, 65)),
+    "N|auto",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolOptions(SweepOptions):
+    workers: int | None = option(None, whole(1, 1024), "jobs at a time; on a CPU, by default the cores, up to 8")
+    jobs_per_gpu: int | str = option(1, _JOBS_PER_GPU, "jobs that share a GPU; auto packs by measured memory")
+    retries: int = option(1, whole(0, 100), "further attempts at a failed job")
+
+    @property
+    def packs_by_memory(self) -> bool:
+        return self.jobs_per_gpu == "auto"
+
+    def slots_on(self, gpus: Sequence[str]) -> list[str]:
+        """A GPU for each job that may run at once. With auto, each job needs a core to feed its GPU."""
+        if isinstance(self.jobs_per_gpu, int):
+            return (list(gpus) * self.jobs_per_gpu)[: self.workers]
+        each = max(1, min(MOST_PACKED, usable_cores() // max(1, len(gpus))))
+        return (list(gpus) * each)[: self.workers]
+
+
+class PoolLauncher(Launcher):
+    OPTIONS = PoolOptions
+    options: PoolOptions
+
+    def check_classes(self, classes: Mapping[tuple[str, str], type]) -> None:
+        pack_classes(classes)

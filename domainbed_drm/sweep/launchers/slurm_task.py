@@ -1,0 +1,49 @@
+"""What runs inside one Slurm task: the same pool as on a workstation."""
+
+import signal
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from domainbed_drm.core.console import say, showing_warnings
+from domainbed_drm.core.warm import keep_warm
+from domainbed_drm.sweep.jobs import Job
+from domainbed_drm.sweep.launchers.multi_gpu import visible_gpus
+from domainbed_drm.sweep.launchers.pool import Pool
+from domainbed_drm.sweep.launchers.slurm_options import SlurmOptions
+
+
+@dataclass
+class SlurmTask:
+    jobs: Sequence[Job]
+    options: SlurmOptions
+
+    def __call__(self) -> None:
+        with showing_warnings(), keep_warm():
+            if self._run():
+                raise SystemExit(1)
+
+    def checkpoint(self) -> Any:
+        """submitit's hook for requeueing. The runs' own checkpoints hold the progress, so the task is as it was."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+    def _run(self) -> int:
+        options = self.options
+        gpus = options.slots_on(visible_gpus()) if options.slurm_gpus else []
+        pool = Pool(gpus or [None] * (options.workers or 1), options.retries, bool(gpus) and options.packs_by_memory)
+        start, before = time.monotonic(), self._progress()
+        for end in pool.run(self.jobs):
+            say(f"{end.job}: {end.error or 'done'}")
+        unfinished = [job for job in self.jobs if not job.folder.is_done()]
+        if unfinished and signal.SIGUSR2 in pool.stop.signals:
+            if self._progress() == before and time.monotonic() - start > options.slurm_time * 60 / 2:
+                unfinished[0].folder.write_failure("no progress within one time limit; raise --slurm_time")
+            else:
+                signal.raise_signal(signal.SIGUSR2)  # the runs are saved, and submitit's handler may now requeue
+        return 1 if unfinished else 0
+
+    def _progress(self) -> list[object]:
+        return [(job.folder.progress()["steps"], job.folder.is_done()) for job in self.jobs]

@@ -1,0 +1,66 @@
+"""The checks of an adapter."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from domainbed_drm.algorithms.base import Trainable
+from domainbed_drm.algorithms.erm import ERM
+from domainbed_drm.runtime.fingerprints import checksum
+from domainbed_drm.runtime.randomness import side_stream
+from domainbed_drm.testing.bench import CLASSES, GOOD_ACCURACY, Bench, Trial, require_shape
+from domainbed_drm.testing.verdicts import Verdicts, require, require_fit, verdicts_of
+from domainbed_drm.training.scorers import fitted_adapter
+
+_STEPS = 100
+
+
+def check_adapter(cls: type, hparams: Mapping[str, Any] | None = None, algorithm: type = ERM) -> None:
+    """Raise Unfit, naming each check that `cls` fails. It needn't be registered."""
+    require_fit(cls, run_adapter_checks(cls, hparams, algorithm))
+
+
+def run_adapter_checks(cls: Any, hparams: Mapping[str, Any] | None = None, algorithm: type = ERM) -> Verdicts:
+    bench = Bench(algorithm, hparams, [cls])
+
+    @cache
+    def trained() -> Trainable:
+        trial = Trial(bench, _STEPS).train(_STEPS)
+        trial.calibrate()
+        return trial.algorithm
+
+    def adapted(seed: int, size: int) -> tuple[Tensor, Tensor]:
+        """The logits and labels of a made-up split."""
+        model, (x, y) = trained(), bench.batch(seed, size)
+        batches = x.split(cls.BATCH_SIZE)
+        with side_stream(0), torch.no_grad():
+            adapter = fitted_adapter(cls, model, bench.hparams, batches)
+            logits = [adapter.predict(batch) for batch in batches]
+        for batch, own in zip(batches, logits, strict=True):
+            require_shape("predict", own, (len(batch), CLASSES))
+        return torch.cat(logits), y
+
+    def check_shapes() -> None:
+        logits, _ = adapted(3000, cls.BATCH_SIZE + 1)  # a split's last batch may have one sample
+        require(logits.isfinite().all(), "the logits aren't finite")
+
+    def check_accuracy() -> None:
+        logits, y = adapted(2000, 256)
+        accuracy = (logits.argmax(dim=1) == y).float().mean()
+        require(accuracy >= GOOD_ACCURACY, f"accuracy is {accuracy:.0%}, where {GOOD_ACCURACY:.0%} is easy")
+
+    def check_isolation() -> None:
+        first, _, again = (adapted(seed, 96)[0] for seed in (3000, 3001, 3000))
+        require(checksum(first) == checksum(again), "a split gives other logits the second time; keep state in self")
+
+    return verdicts_of(
+        {
+            "draws can be stored as JSON": bench.check_draws,
+            "shapes and finite logits": check_shapes,
+            "keeps an easy task": check_accuracy,
+            "one split changes no other": check_isolation,
+        }
+    )

@@ -1,0 +1,171 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from domainbed_drm import Hook, InputError, load_model, register_algorithm, register_hook
+from domainbed_drm.algorithms import ERM
+from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.testing import Unfit, check_hook
+from domainbed_drm.training.splits import split_domain
+from helpers import ROOT, StopAt, outcome, records, same_tensors, train, weights
+
+DIGITS = {"dataset": "ColoredDigits", "steps": 12, "checkpoint_freq": 4}
+
+
+def own_numbers(folder):
+    added = ("variants", "variant_info", "hparams")
+    return [{key: value for key, value in record.items() if key not in added} for record in outcome(folder)]
+
+
+def test_sma_is_the_mean_of_the_weights_and_statistics_since_its_start():
+    @register_algorithm
+    class Normed(ERM):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.network.insert(1, nn.BatchNorm1d(256))
+
+    options = {"hparams": {"backbone": "mlp", "sma_start": 3}, "checkpoint_freq": 1}
+    train("run", algorithm="Normed", hooks=("sma",), save_model_every_checkpoint=True, **options)
+    assert same_tensors(weights("run", "model_step1+sma.pkl"), weights("run", "model_step1.pkl"))
+    live = [weights("run", f"model_step{step}.pkl") for step in range(2, 6)]
+    for name in ("classifier.weight", "network.1.running_var"):
+        torch.testing.assert_close(weights("run", "model+sma.pkl")[name], torch.stack([w[name] for w in live]).mean(0))
+
+    torch.manual_seed(0)
+    domain, rows = get_dataset_class("Debug28")(None, [0], {})[0], split_domain(16, 0, 0, 0.2, True)["in"]
+    correct = load_model("run/model+sma.pkl").predict(domain.inputs[rows]).argmax(1) == domain.labels[rows]
+    assert correct.sum().item() / 13 == records("run")[-1]["variants"]["sma"]["env0_in_acc"]
+
+
+@pytest.mark.parametrize("algorithm", ["Mixup", "DRM"])
+def test_a_hook_changes_none_of_the_algorithms_numbers_and_resumes(algorithm):
+    @register_hook("meddler")
+    class Meddler(Hook):
+        def __init__(self, algorithm, hparams):
+            super().__init__(algorithm, hparams)
+            self.head = nn.Linear(2, 2)
+
+        def after_step(self, run):
+            torch.rand(3), np.random.rand(), run.validation_loss()
+            run.algorithm.eval()
+
+        def on_record(self, run, record):
+            record["hparams"]["batch_size"] = 1
+
+    hooked = {"hooks": ("meddler", "sma"), "hparams": {"backbone": "mlp", "sma_start": 3}, "save_best_model": True}
+    train("plain", algorithm=algorithm, **DIGITS)
+    train("whole", algorithm=algorithm, **hooked, **DIGITS)
+    assert own_numbers("whole") == own_numbers("plain") and same_tensors(weights("whole"), weights("plain"))
+    plain, whole = records("plain")[-1], records("whole")[-1]
+    assert whole["variants"] == plain["variants"] | {"sma": whole["variants"]["sma"]}
+
+    stops = 0
+    while not train("pieces", StopAt(47), algorithm=algorithm, **hooked, **DIGITS):
+        stops += 1
+    assert stops >= 2 and outcome("pieces") == outcome("whole")
+    assert same_tensors(weights("pieces", "model_best+sma.pkl"), weights("whole", "model_best+sma.pkl"))
+
+
+def test_what_a_hook_sees():
+    seen = []
+
+    @register_hook("watcher")
+    class Watcher(Hook):
+        def after_step(self, run):
+            seen.append((run.step, run.total_steps, run.validation_loss()))
+
+        def on_record(self, run, record):
+            seen.append(record)
+
+    train("run", hooks=("watcher",), steps=3)
+    assert [item[:2] if isinstance(item, tuple) else item["step"] for item in seen] == [(1, 3), 0, (2, 3), (3, 3), 2]
+    assert json.loads(json.dumps(seen[-1])) == records("run")[-1]
+    torch.manual_seed(0)
+    dataset, model, losses = get_dataset_class("Debug28")(None, [0], {}), load_model("run"), []
+    for source in (1, 2):
+        rows = split_domain(16, source, 0, 0.2, False)["out"]
+        losses.append(F.cross_entropy(model.predict(dataset[source].inputs[rows]), dataset[source].labels[rows]).item())
+    assert seen[-2][2] == pytest.approx(np.mean(losses), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda run: run.algorithm.classifier.bias.data.add_(1),
+        lambda run: run.step == 2 and run.algorithm.classifier.bias.detach().add_(1),
+        lambda run: run.algorithm.optimizer.param_groups[0].update(lr=1),
+    ],
+)
+def test_a_hook_that_edits_the_algorithm_is_stopped(edit):
+    register_hook("editor")(type("Editor", (Hook,), {"after_step": lambda self, run: edit(run)}))
+    with pytest.raises(InputError, match="the hook editor changed the algorithm's"):
+        train("run", hooks=("editor",))
+
+
+def test_a_model_may_come_late_and_be_anything_that_predicts(cli):
+    class AlwaysOne:
+        def predict(self, x):
+            return torch.tensor([0.0, 1.0]).expand(len(x), 2)
+
+    @register_hook("late")
+    class Late(Hook):
+        is_due = False
+
+        def after_step(self, run):
+            self.is_due = run.step > 2
+
+        def models(self):
+            return {"one": AlwaysOne()} if self.is_due else {}
+
+    train("run", hooks=("late",))
+    assert ["one" in record["variants"] for record in records("run")] == [False, True, True, True]
+    rows = cli("collect_results", "--input_dir", "run", "--selection", "training_domain", "--format", "csv").rows
+    assert float(rows[1]["mean"]) == pytest.approx(100 * records("run")[1]["variants"]["one"]["env0_in_acc"])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("uniform", "named 'uniform'"), ("", "needs a name"), ("../x", "needs a name")]
+)
+def test_a_model_needs_a_name_of_its_own(name, cause):
+    register_hook("clash")(type("Clash", (Hook,), {"models": lambda self: {name: self.algorithm}}))
+    with pytest.raises(InputError, match=cause):
+        train("run", algorithm="DRM", hooks=("clash",))
+
+
+def test_the_built_in_and_the_example_are_fit(cli):
+    flags = ["--plugin", ROOT / "algorithms/ema_hook.py"]
+    assert cli("check", "hook", "sma", "ema", *flags).out.count("  ok  ") == 10
+    assert "ema_decay" in cli("list", "ema").out
+
+
+class Counts(Hook):
+    count = 0
+
+    def after_step(self, run):
+        self.count += 1
+
+
+class Shrinks(Hook):
+    def after_step(self, run):
+        run.algorithm.classifier.weight.data *= 0.99
+
+
+class Flat(Hook):
+    def models(self):
+        return {"flat": self}
+
+    def predict(self, x):
+        return x.flatten(1)
+
+
+@pytest.mark.parametrize(
+    ("cls", "check"),
+    [(Counts, "resumes exactly"), (Shrinks, "leaves the algorithm as it is"), (Flat, "its models predict")],
+)
+def test_each_check_catches_its_fault(cls, check):
+    with pytest.raises(Unfit, match=f"\n  {check}"):
+        check_hook(cls)

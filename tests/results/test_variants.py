@@ -1,0 +1,62 @@
+"""Tables go by what records say of their variants, and not by names."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from domainbed_drm.core.variant_reading import variants_of
+from helpers import records, train
+from made_up_runs import write_run
+
+
+def test_descriptions_outrank_the_name_patterns(cli):
+    info = [
+        {"name": "head0", "shown": True, "transductive": True},
+        {"name": "pem-batch"},
+        {"name": "numbered", "comparable": False},
+        {"name": "best", "picks_from": ["head0", "pem-batch"], "shown": True},
+    ]
+    scores = {"": (0.5, 0.1), "head0": (0.6, 0.2), "pem-batch": (0.7, 0.3), "numbered": (0.9, 0.4)}
+    for test_envs in ([0], [0, 1], [0, 2]):
+        write_run(test_envs, [scores], extra={"format_version": 2, "variant_info": info})
+    flags = ["collect_results", "--input_dir", "sweep", "--selection"]
+    text = cli(*flags, "training_domain").out
+    assert re.findall(r"^(ERM.*?)  +(\d+)", text, re.M) == [
+        ("ERM", "10"),
+        ("ERM (head0) *", "20"),
+        ("ERM (best)", "30"),
+    ]
+    assert "it sees the unlabelled inputs" in text
+    rows = cli(*flags, "leave_one_out", "--format", "csv").rows
+    assert [row["variant"] for row in rows] == ["", "head0", "pem-batch", "best"]
+
+
+@pytest.mark.parametrize("hparams", [{}, {"drm_scope": "batch", "drm_gamma": 5}, {"drm_gamma": 0}])
+def test_drm_describes_its_variants_as_version_1_named_them(hparams):
+    train("run", algorithm="DRM_Pooled", hparams={"backbone": "mlp"} | hparams, steps=1)
+    (record,) = records("run")
+    assert variants_of(record, 2) == variants_of(record | {"variant_info": []}, 2)
+
+
+def test_runs_with_and_without_add_ons_share_their_rows(cli):
+    Path("out").mkdir()
+    add_ons = {"plain": {}, "hook": {"hooks": ("sma",)}, "adapter": {"adapters": ("t3a",)}}
+    for target in range(3):
+        for name, options in add_ons.items():
+            train(f"out/{name}{target}", test_envs=(target,), **options)
+    flags = ["collect_results", "--input_dir", "out", "--selection", "oracle"]
+    result = cli(*flags)
+    assert sorted(set(re.findall(r"^(ERM.*?)  ", result.out, re.M))) == ["ERM", "ERM+sma", "ERM+t3a *"]
+    assert result.err == ""
+    assert {row["baseline_variant"] for row in cli(*flags, "--table", "compare", "--format", "csv").rows} == {""}
+    assert "--hooks sma --adapters t3a" in cli(*flags, "--table", "hparams").out
+
+
+def test_eval_selected_gives_each_add_on_its_own_best_step(cli):
+    options = {"dataset": "ColoredDigits", "steps": 25, "checkpoint_freq": 3, "hooks": ("sma",), "adapters": ("t3a",)}
+    for mode in ("selected", "needed"):
+        train(mode, eval=mode, hparams={"backbone": "mlp", "sma_start": 2}, **options)
+    assert any("env0_in_acc" not in record["variants"]["t3a"] for record in records("selected"))
+    narrow, usual = (cli("collect_results", "--input_dir", m, "--format", "csv").rows for m in ("selected", "needed"))
+    assert narrow == usual and len(usual) == 6
