@@ -4,21 +4,27 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
-
-from tqdm import tqdm
+from typing import TYPE_CHECKING, Any
 
 from domainbed_drm.core.errors import NOTE, log
+
+if TYPE_CHECKING:
+    from tqdm import tqdm  # its import would add a tenth to the time of a small sweep's tables
 
 _SECONDS_BETWEEN_LINES = 10
 
 
 def say(text: str) -> None:
+    """Above any progress bar."""
+    from tqdm import tqdm
+
     tqdm.write(text, file=sys.stderr)
 
 
 def progress_bar(total: int, unit: str, title: str = "", *, visible: bool = True) -> "tqdm[Any]":
     """Where standard error is a log, it is written seldom."""
+    from tqdm import tqdm
+
     pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES
     look: dict[str, Any] = {"unit": unit, "unit_scale": unit == "B", "desc": title, "leave": False, "smoothing": 0}
     return tqdm(total=total, disable=not visible, delay=pause, mininterval=pause, **look)

@@ -30,7 +30,7 @@ def accuracy_key(domain: int, split: str) -> str:
     return f"env{domain}_{split}_acc"
 
 
-def check_version(stored: Mapping[str, Any], path: Path) -> None:
+def check_version(stored: Mapping[str, Any], path: str | Path) -> None:
     """Every stored format of ours shares one version number. DomainBed's files have none."""
     version = stored.get("format_version", 0)
     if not isinstance(version, int) or version > FORMAT_VERSION:
@@ -65,14 +65,15 @@ def append_record(path: Path, record: Record) -> None:
             raise
 
 
-def is_record(value: Any, path: Path) -> bool:
-    if not isinstance(value, dict):
+def is_record(value: Any, path: str | Path) -> bool:
+    if type(value) is not dict:
         return False
-    check_version(value, path)
-    return isinstance(value.get("args"), dict) and type(value.get("step")) is int
+    if "format_version" in value:
+        check_version(value, path)
+    return type(value.get("args")) is dict and type(value.get("step")) is int
 
 
-def read_records(path: Path, damaged: list[int] | None = None) -> Iterator[Record]:
+def read_records(path: str | Path, damaged: list[int] | None = None) -> Iterator[Record]:
     """A file's records. Lines that are none, such as a half-written one, are skipped with a warning.
 
     Their numbers are added to `damaged`.
@@ -80,15 +81,16 @@ def read_records(path: Path, damaged: list[int] | None = None) -> Iterator[Recor
     import ujson  # it reads DomainBed's NaN, and file names that aren't UTF-8
 
     damaged = [] if damaged is None else damaged
-    with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                record = ujson.loads(line.removeprefix(codecs.BOM_UTF8))
-            except ValueError:
-                record = None
-            if is_record(record, path):
-                yield record
-            elif line.strip():
-                damaged.append(number)
+    with open(path, "rb", buffering=0) as file:
+        lines = file.read().removeprefix(codecs.BOM_UTF8).split(b"\n")
+    for number, line in enumerate(lines, 1):
+        try:
+            record = ujson.loads(line) if line else None
+        except ValueError:
+            record = None
+        if is_record(record, path):
+            yield record
+        elif line.strip():
+            damaged.append(number)
     if damaged:
         log.warning("%s: skipped line %s, which is not a whole record", path, abridged(damaged))

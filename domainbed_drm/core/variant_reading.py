@@ -21,7 +21,8 @@ _CHOICE = re.compile(r"(\w+)-(sample|batch)(?:-g(\d+(?:\.\d+)?(?:e[+-]\d+)?))?")
 def variants_of(record: Record, n_sources: int) -> tuple[Variant, ...]:
     """In the order of the tables. The first is the algorithm's own predict, whose name is empty."""
     names = tuple(record.get("variants") or ())
-    return _read(json.dumps(record.get("variant_info", [])), names, record.get("predict_variant", ""), n_sources)
+    info = json.dumps(record["variant_info"]) if "variant_info" in record else "[]"
+    return _read(info, names, record.get("predict_variant", ""), n_sources)
 
 
 @cache  # thousands of runs have the same variants

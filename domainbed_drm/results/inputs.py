@@ -18,19 +18,20 @@ def stored_runs(root: Path) -> Iterator[StoredRun]:
         done = os.path.exists(f"{folder}/{DONE}")
         damaged: list[int] = []
         try:
-            records = list(read_records(folder / RESULTS, damaged))
+            records = list(read_records(f"{folder}/{RESULTS}", damaged))
         except OSError as error:
             records = []
             if not isinstance(error, FileNotFoundError):
-                log.warning("%s: skipped, since its records can't be read (%s)", folder / RESULTS, describe(error))
-        yield StoredRun(str(folder), records, done, bool(damaged))
+                log.warning("%s/%s: skipped, since its records can't be read (%s)", folder, RESULTS, describe(error))
+        yield StoredRun(folder, records, done, bool(damaged))
 
 
-def run_folders(root: Path) -> Iterator[Path]:
+def run_folders(root: Path) -> Iterator[str]:
+    """As text, since making a Path takes longer than looking at the disk."""
     try:
         names = sorted(name for name in os.listdir(root) if not name.startswith("."))
     except OSError as error:
         raise InputError(f"can't read the input folder {root}: {error.strerror}") from error
-    for folder in (root, *(root / name for name in names)):
+    for folder in (str(root), *(f"{root}/{name}" for name in names)):
         if os.path.isfile(f"{folder}/{RESULTS}") or os.path.isfile(f"{folder}/failure.json"):
             yield folder

@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
 
 from domainbed_drm.core.catalogue import CATALOGUE
 from domainbed_drm.core.errors import InputError, describe, log
-from domainbed_drm.core.identity import ADD_ONS, Setting, hparam_key, setting_of
+from domainbed_drm.core.identity import ADD_ONS, Setting, hparam_key, identity_of, setting_of
 from domainbed_drm.core.records import RESULTS, Record, StoredRun, accuracy_key
 from domainbed_drm.core.variant_reading import variants_of
 from domainbed_drm.core.variants import Variant, merge_variants
@@ -30,7 +31,7 @@ class RunScores:
     draw: int
     seed: int | None
     setting: Setting
-    add_ons: tuple[tuple[str, ...], ...]  # its hooks, and its adapters
+    add_ons: list[list[str]]  # its hooks, and its adapters
     domains: tuple[str, ...]
     steps: np.ndarray
     variants: tuple[str, ...]  # "" first, for the algorithm's own predict
@@ -78,11 +79,11 @@ def load_runs(inputs: Sequence[str | Path], details: bool = False) -> tuple[list
 
 def _attempts(stored: StoredRun, details: bool) -> list[RunScores]:
     # DomainBed appends, so one file may hold several attempts, even at different runs.
-    attempts: list[list[Record]] = []
+    attempts = [[record] for record in stored.records[:1]]
     try:
-        for record in stored.records:
-            latest = attempts[-1][-1] if attempts else None
-            if latest is None or record["step"] < latest["step"] or not _same_run(record, latest):
+        for latest, record in pairwise(stored.records):
+            is_same_run = record["args"] == latest["args"] or identity_of(record["args"]) == identity_of(latest["args"])
+            if record["step"] < latest["step"] or not is_same_run:
                 attempts.append([record])
             elif record["step"] == latest["step"]:
                 attempts[-1][-1] = record
@@ -95,15 +96,6 @@ def _attempts(stored: StoredRun, details: bool) -> list[RunScores]:
         return []
 
 
-def _same_run(a: Record, b: Record) -> bool:
-    def identity(record: Record) -> object:
-        args = record["args"]
-        names = ("dataset", "algorithm", "test_envs", "hparams_seed", "trial_seed", "seed")
-        return [args.get(name) for name in names], setting_of(args)
-
-    return a["args"] == b["args"] or identity(a) == identity(b)
-
-
 def _scores(stored: StoredRun, records: list[Record], is_shared: bool, details: bool) -> RunScores:
     last = records[-1]
     args = last["args"]
@@ -112,12 +104,13 @@ def _scores(stored: StoredRun, records: list[Record], is_shared: bool, details: 
     if not test_envs or not all(domain in range(len(domains)) for domain in test_envs):
         raise ValueError(f"test_envs {args['test_envs']} is out of range")
 
-    keys = [accuracy_key(domain, part) for domain in range(len(domains)) for part in ("in", "out")]
+    keys = _accuracy_keys(len(domains))
     variants = _variant_names(records)
     tables = [records]
     for name in variants:
         tables.append([record["variants"].get(name, {}) for record in records])
-    accuracies = np.array([[list(map(scores.get, keys)) for scores in table] for table in tables], dtype=float)
+    values = chain.from_iterable(map(scores.get, keys) for table in tables for scores in table)
+    accuracies = np.fromiter(values, float)  # None becomes NaN
 
     setting = setting_of(args) | ({"data": args["dataset_digest"][:8]} if args.get("dataset_digest") else {})
     if "format_version" not in last:
@@ -132,7 +125,7 @@ def _scores(stored: StoredRun, records: list[Record], is_shared: bool, details: 
         draw=int(args["hparams_seed"]),
         seed=args.get("seed"),
         setting=setting,
-        add_ons=tuple(tuple(args.get(name) or ()) for name in ADD_ONS),
+        add_ons=[args.get(name) or [] for name in ADD_ONS],
         domains=domains,
         steps=np.array([record["step"] for record in records]),
         variants=("", *variants),
@@ -153,6 +146,11 @@ def _variant_names(records: list[Record]) -> list[str]:
     if names and records[-1].get("format_version", 1) == 1:  # a hook's model may come late; these never did
         return [name for name in names if all(name in record["variants"] for record in records)]
     return names
+
+
+@cache
+def _accuracy_keys(n_domains: int) -> list[str]:
+    return [accuracy_key(domain, part) for domain in range(n_domains) for part in ("in", "out")]
 
 
 @cache

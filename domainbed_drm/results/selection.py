@@ -39,14 +39,15 @@ def _oracle(experiment: Experiment, run: RunScores, target: int) -> np.ndarray:
 
 
 def _leave_one_out(experiment: Experiment, run: RunScores, target: int) -> np.ndarray:
-    validation = np.full((*run.accuracies.shape[:2], len(run.sources)), np.nan)
-    for column, domain in enumerate(run.sources):
+    sources = run.sources
+    validation = np.full((*run.accuracies.shape[:2], len(sources)), np.nan)
+    for column, domain in enumerate(sources):
         pair = experiment.runs.get(((min(target, domain), max(target, domain)), run.trial, run.draw))
         if pair is None:
             break
         ours: slice | np.ndarray = slice(None)
         theirs: slice | np.ndarray = slice(None)
-        if not np.array_equal(run.steps, pair.steps):
+        if run.steps.tobytes() != pair.steps.tobytes():
             _, ours, theirs = np.intersect1d(run.steps, pair.steps, return_indices=True)
         for row, variant in enumerate(run.variants):
             if variant in pair.variants:

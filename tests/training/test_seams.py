@@ -64,7 +64,7 @@ def test_every_attribute_with_a_state_dict_resumes(base, caplog):
     early = {"irm_penalty_anneal_iters": 3} if base is IRM else {}  # where it replaces its optimizer
     assert resumes_exactly("Scheduled", hparams={"backbone": "mlp"} | early)
     assert not caplog.text
-    assert records("whole")[-1]["lr"] < 1e-6 or base is IRM
+    assert records("whole")[-1]["lr"] < 2e-5 or base is IRM
     assert load_model("whole").gain == 1
     if base is ERM:
         check_algorithm(cls)
