@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT
+from helpers import ROOT, finish, spawn
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[!.]*/README.md")]
 
@@ -28,3 +28,9 @@ def test_add_a_baseline_leads_to_a_row(cli):
     check, launch = map(shlex.split, code_block("add-a-baseline.md", "sh").splitlines())
     assert cli(*check[3:]).out.count("  ok  ") == 7
     assert re.search(r"^Smoothed +\d", cli("sweep", *launch[3:], "--steps", 2, "--workers", 1).out, re.M)
+
+
+def test_the_python_page_runs_as_a_script():
+    Path("script.py").write_text(code_block("python.md", "python") + "print(len(table), losses.shape)")
+    printed = finish(spawn("script")).out
+    assert re.search(r"^Noisy\+sma +\d", printed, re.M) and printed.endswith("16 (3, 2)\n")

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from domainbed_drm.core.errors import InputError, abridged, log
 
@@ -65,7 +65,7 @@ def append_record(path: Path, record: Record) -> None:
             raise
 
 
-def is_record(value: Any, path: str | Path) -> bool:
+def is_record(value: Any, path: str | Path) -> TypeGuard[Record]:
     if type(value) is not dict:
         return False
     if "format_version" in value:
