@@ -67,7 +67,6 @@ GONE = {
     "datasets.layouts": "WILDS_FILES",
     "errors": "kind_of_failure",
     "files": "decode_text",
-    "processes": "keep_freed_memory",
     "progress": "Progress",
     "results.tables.benchmark": "Averages",
     "sweep.launch": "with_plugins",

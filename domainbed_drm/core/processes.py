@@ -12,12 +12,23 @@ from contextlib import contextmanager
 # Slurm announces a time limit with SIGUSR2, and a closed terminal sends SIGHUP.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     allocated = os.environ.get("SLURM_CPUS_PER_TASK", "")
     return min(cores, int(allocated)) if allocated.isdigit() else cores
+
+
+def keep_freed_memory() -> None:
+    """Left alone, glibc hands each batch back to the kernel, and faults it in again for the next.
+
+    Without this, "PACS to evaluation" in benchmarks/compare.py takes nearly twice as long.
+    """
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it allows
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def die_with_parent(parent: int) -> None:

@@ -15,7 +15,7 @@ from domainbed_drm.core.errors import abridged, log
 from domainbed_drm.core.files import remove_partials
 from domainbed_drm.core.identity import run_id
 from domainbed_drm.core.plugins import plugin_digests
-from domainbed_drm.core.processes import StopRequest
+from domainbed_drm.core.processes import StopRequest, keep_freed_memory
 from domainbed_drm.core.registry import ALGORITHMS, HOOKS
 from domainbed_drm.core.run_folder import RunFolder
 from domainbed_drm.core.spec import RunSpec
@@ -55,6 +55,7 @@ class Run:
         self.plugins = plugin_digests(spec)
 
     def __enter__(self) -> Self:
+        keep_freed_memory()
         with ExitStack() as stack:
             stack.enter_context(keep_warm())
             stack.enter_context(torch_settings(self.device))
