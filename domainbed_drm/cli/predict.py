@@ -4,13 +4,13 @@ import csv
 import math
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from domainbed_drm.cli.parsing import Parser
 from domainbed_drm.core.catalogue import CATALOGUE, DatasetInfo
 from domainbed_drm.core.console import progress_bar
-from domainbed_drm.core.errors import InputError, note
+from domainbed_drm.core.errors import InputError, counted, note
 from domainbed_drm.core.options import JSON, PATH, Value
 from domainbed_drm.core.plugins import load_plugins
 from domainbed_drm.core.registry import ALGORITHMS
@@ -34,6 +34,8 @@ def _parser() -> Parser:
     add("--scope", "--drm_scope", dest="drm_scope", choices=SCOPES, help="batch needs images of one domain")
     gamma = Value(float, "a number of at least 0, or inf", lambda value: 0 <= value <= math.inf)
     add("--gamma", "--drm_gamma", dest="drm_gamma", type=gamma, metavar="G", help="0 is uniform, and inf one head")
+    add("--adapt_to", type=PATH, metavar="FOLDER", help="first fit the heads' weights to these images of one domain")
+    add("--variant", choices=["mix", "mix-full"], help="of that fit (default: mix)")
     add("--hparams", type=JSON, metavar="JSON", help=f"any of {', '.join(_CHANGEABLE)}")
     parser.add_run_options("device", "plugin")
     return parser
@@ -42,49 +44,68 @@ def _parser() -> Parser:
 def predict(argv: Sequence[str]) -> int:
     options = _parser().read(argv)
     load_plugins(options.plugin or ())
+    flags = {name: value for name, value in vars(options).items() if name in _CHANGEABLE and value is not None}
+    wanted = (options.hparams or {}) | flags
+    if options.adapt_to and wanted.keys() - {"backbone_weights"}:
+        raise InputError("--adapt_to replaces the selector, so it takes no selector, scope or gamma")
+    if options.variant and not options.adapt_to:
+        raise InputError("--variant needs --adapt_to")
     files = _image_files(options.images)
+    unlabelled = _image_files([options.adapt_to]) if options.adapt_to else []
 
     import torch
 
     from domainbed_drm.algorithms.drm import DRM
-    from domainbed_drm.algorithms.drm.weighting import combine
     from domainbed_drm.datasets.images.decoding import refuse_faulty
     from domainbed_drm.runtime.device import choose_device
     from domainbed_drm.training.model_file import build_model, read_model_file
 
     saved, device = read_model_file(options.model), choose_device(options.device or "auto")
-    flags = {name: value for name in _CHANGEABLE if (value := getattr(options, name, None)) is not None}
-    model = build_model(saved, device, _changes(saved, (options.hparams or {}) | flags))
-    load = _image_loader(saved)
-    refuse_faulty(files)
+    model = build_model(saved, device, _changes(saved, wanted))
+    load, size = _image_loader(saved), model.eval_batch_size(64)
+    refuse_faulty(files + unlabelled)
+
+    def batches(paths: Sequence[str], title: str) -> Iterator[tuple[Sequence[str], "Tensor"]]:
+        with progress_bar(len(paths), "image", title) as progress:
+            for own in (paths[start : start + size] for start in range(0, len(paths), size)):
+                yield own, torch.stack([load(path) for path in own]).to(device)
+                progress.update(len(own))
 
     heads: list[str] = []
     if isinstance(model, DRM):
-        heads = saved["sources"] + ["pooled"] * (len(model.heads) - len(saved["sources"]))
-        if model.choice.scope == "batch":
+        heads = saved["sources"] + ["pooled"] * (model.layout.num_heads - len(saved["sources"]))
+        if unlabelled:
+            weights, r2 = model.adapt((x for _, x in batches(unlabelled, "Adapting")), options.variant or "mix")
+            named = ", ".join(f"{name} {weight:.2f}" for name, weight in zip(heads, weights.tolist(), strict=False))
+            note("adapted to %s. Weights: %s. R² = %.2f.", counted(len(unlabelled), "image"), named, r2)
+        elif model.choice.scope == "batch":
             note(
                 "Transductive: each run of %d images chooses together, so they should be a mixed sample of one domain.",
                 model.hparams["drm_group_size"],
             )
+    elif unlabelled:
+        raise InputError(f"--adapt_to needs a model of DRM's family, and this is one of {saved['args']['algorithm']}")
+
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(["path", "class", "confidence", *(f"weight_{head}" for head in heads)])
-    size = model.eval_batch_size(64)
-    with torch.no_grad(), progress_bar(len(files), "image") as progress:
-        for batch in (files[start : start + size] for start in range(0, len(files), size)):
-            x = torch.stack([load(file) for file in batch]).to(device)
-            if isinstance(model, DRM):
-                head_logits, weights = model.weigh_heads(x)
-                logits = combine(head_logits, weights) if model.predicts_by_weights else model.predict(x)
-            else:
-                logits, weights = model.predict(x), torch.empty(0, len(x))
-            confidences, labels = logits.softmax(dim=1).max(dim=1)
-            for file, label, confidence, own in zip(
-                batch, labels.tolist(), confidences.tolist(), weights.T.tolist(), strict=True
-            ):
-                numbers = (f"{number:.6f}" for number in (confidence, *own))
-                writer.writerow([guard_formula(file), guard_formula(saved["classes"][label]), *numbers])
-            progress.update(len(batch))
+    for paths, x in batches(files, ""):
+        with torch.no_grad():
+            logits, head_weights = _classify(model, x)
+        for path, probabilities, own in zip(paths, logits.softmax(dim=1).cpu(), head_weights, strict=True):
+            numbers = (f"{number:.6f}" for number in (probabilities.max(), *own))
+            writer.writerow([guard_formula(path), guard_formula(saved["classes"][probabilities.argmax()]), *numbers])
     return 0
+
+
+def _classify(model: Any, x: "Tensor") -> tuple["Tensor", list[list[float]]]:
+    """The logits, and each sample's weights for the heads, if there are any."""
+    from domainbed_drm.algorithms.drm import DRM
+    from domainbed_drm.algorithms.drm.weighting import combine
+
+    if not isinstance(model, DRM):
+        return model.predict(x), [[]] * len(x)
+    head_logits, weights = model.weigh_heads(x)
+    return combine(head_logits, weights) if model.predicts_by_weights else model.predict(x), weights.T.tolist()
 
 
 def _image_files(given: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Run one of the paper's two studies: print its table and draw its figure."""
+"""Run a study: print its table and draw its figure."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +11,13 @@ from domainbed_drm.core.lazy import load
 from domainbed_drm.core.options import PATH
 from domainbed_drm.core.spec import SEED
 
-STUDIES = ("counterexample", "bound")
+STUDIES = ("counterexample", "bound", "mixture")
 
 
 def study(argv: Sequence[str]) -> int:
     parser = Parser(prog="python -m domainbed_drm study", description=__doc__)
     add = parser.add_argument
-    add("study", help="counterexample (the paper's Figure 1) or bound (its Proposition 1 and Eq. 3)")
+    add("study", help="counterexample (the paper's Figure 1), bound (its Proposition 1 and Eq. 3) or mixture")
     add("--output_dir", "--figures", type=PATH, default="study_output", metavar="DIR", help="default: study_output")
     add("--seed", type=SEED, default=0, metavar="N", help="default: 0")
     options = parser.read(argv)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -66,7 +67,11 @@ def _closing_table(planned: Launch) -> str:
     options, rules = planned.options, ["training_domain", "oracle"]
     if not options.single_source and any(len(job.test_envs) == 2 for job in planned.jobs):
         rules.insert(1, "leave_one_out")
-    return collect([options.output_dir], rules=rules, table="single_source" if options.single_source else "benchmark")
+    table = "single_source" if options.single_source else options.table or "benchmark"
+    if table == "summary":
+        folder = shlex.quote(options.output_dir)
+        say(f"For the full tables: python -m domainbed_drm.collect_results --input_dir {folder}\n")
+    return collect([options.output_dir], rules=rules, table=table)
 
 
 def status(argv: Sequence[str]) -> int:

@@ -20,7 +20,7 @@ class Hparam:
     """A default and, unless the value is fixed, how a search draws it from a `numpy.random.RandomState`.
 
     `check` refuses a value by returning False or raising ValueError. `small_images` is used instead on
-    datasets that declare their images small.
+    datasets that declare their images small. A value must have the default's type, unless `any_type`.
     """
 
     default: Any
@@ -28,6 +28,7 @@ class Hparam:
     _: KW_ONLY
     check: Check | None = None
     small_images: "Hparam | None" = None
+    any_type: bool = False
 
 
 def at_least(low: float) -> Check:
@@ -71,6 +72,8 @@ def defaults_of(cls: type) -> Hparams:
 
 def typed_value(name: str, hparam: Hparam, value: Any) -> Any:
     """`value` in the type of the default, so that 1 and 1.0 name the same run."""
+    if hparam.any_type:
+        return _spelled(value)
     default = plain(hparam.default)
     if type(default) is int and hparam.draw and isinstance(hparam.draw(np.random.RandomState(0)), float):
         default = float(default)

@@ -74,6 +74,7 @@ ALGORITHMS = Registry(
         "DRM_CORAL": "algorithms.drm.model:DRM_CORAL",
         "DRM_Separate": "algorithms.drm.model:DRM_Separate",
         "DRM_Pooled": "algorithms.drm.model:DRM_Pooled",
+        "DRM_Residual": "algorithms.drm.residual:DRM_Residual",
         "ERM_Gray": "algorithms.erm:ERM_Gray",
     },
     sources={"domainbed": "compat.borrowed:borrowed_algorithm"},

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 SCOPES = ("sample", "batch")
 UNIFORM = "uniform"
 AUTO = "auto"
+LOW_R2 = 0.5  # below it, a mixture leaves most of what sets a target apart unexplained
 
 
 class Family(StrEnum):
@@ -18,6 +19,7 @@ class Family(StrEnum):
     SELECTOR = "selector"  # heads that are weighed by a score; its settings are selector, scope and gamma
     ENSEMBLE = "ensemble"  # the plain mean of the heads, which the others are measured against
     HEAD = "head"
+    MIXTURE = "mixture"  # heads under fitted weights; its diagnostics are NAME_weightK and NAME_r2
     HOOK = "hook"
     ADAPTER = "adapter"
 
@@ -28,6 +30,7 @@ class Variant:
     family: str = ""
     transductive: bool = False  # a sample's prediction depends on other samples of its split
     shown: bool = False  # in the tables for reading; CSV and JSON have every variant
+    recommended: bool = False
     comparable: bool = True  # the name means the same in runs with other source domains
     picks_from: tuple[str, ...] = ()  # it isn't scored: selection takes the best of these, the first on a tie
     settings: Mapping[str, Any] = field(default_factory=dict)  # what sets it apart within its family

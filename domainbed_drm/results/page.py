@@ -21,6 +21,7 @@ _SECTIONS = {
     "train_test": "Source and test accuracy",
     "compare": "Paired differences",
     "selectors": "Selectors",
+    "mixture": "Mixtures",
     "complexity": "Cost",
     "hparams": "Selected runs",
 }

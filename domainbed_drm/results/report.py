@@ -94,6 +94,10 @@ class Report:
         marks = []
         if cells:
             marks += [f"{TRANSDUCTIVE_MARK} {row.of.transductive_note}" for row in rows if row.of.is_marked]
+            if names := dict.fromkeys(row.of.variant for row in rows if row.of.described.recommended):
+                marks.append(
+                    f"Where unlabelled test inputs are at hand, the recommended variant is {', '.join(names)}."
+                )
         if any(cell.diverged for cell in cells):
             marks.append(f"{DIVERGED_MARK} {DIVERGED_NOTE}")
         if rule == "oracle":

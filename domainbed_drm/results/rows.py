@@ -43,14 +43,16 @@ class Row:
 
     @property
     def title(self) -> str:
+        return f"{self.name} {TRANSDUCTIVE_MARK}" if self.is_marked else self.name
+
+    @property
+    def name(self) -> str:
         title = PRINTED_NAMES.get(self.experiment.algorithm, self.experiment.algorithm)
         if self.described.is_add_on:
             title += f"+{self.variant}"
         elif self.predicts_as and not self.source:
             title += f" ({self.predicts_as})"
-        if self.experiment.label:
-            title += f" [{self.experiment.label}]"
-        return f"{title} {TRANSDUCTIVE_MARK}" if self.is_marked else title
+        return f"{title} [{self.experiment.label}]" if self.experiment.label else title
 
     @property
     def is_marked(self) -> bool:

@@ -1,1 +1,1 @@
-"""The paper's counterexample and bound, as experiments."""
+"""Small experiments on made-up data: the paper's counterexample and bound, and the limits of the mixture."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.core.options import NAME, PATH, SWITCH, Affects, Several, Value, option, whole
+from domainbed_drm.core.options import NAME, PATH, SWITCH, Affects, Several, Value, choice, option, whole
 from domainbed_drm.core.spec import RUN_OPTIONS, RunSpec
 
 _NAMES = Several(NAME, may_be_empty=False)
@@ -33,6 +33,7 @@ class SweepOptions:
     single_source: bool = option(False, SWITCH, "train on each domain alone, and hold out all the others")
     skip_confirmation: bool = option(False, SWITCH, "don't ask first")
     dry_run: bool = option(False, SWITCH, "print the jobs and change nothing")
+    table: str | None = option(None, choice("benchmark", "summary"), "the table to end with; summary is a short one")
     command_launcher: str = option("local", NAME, "local, multi_gpu, slurm, dummy or a plugin's")
 
     def __post_init__(self) -> None:

@@ -112,7 +112,8 @@ class Evaluator:
             self._score_with(scorer, evaluation)
 
         described = [variant for scorer in scorers for variant in scorer.variants]
-        evaluation.fields["variant_info"] = [variant.stored() for variant in described]
+        scored = {"", *evaluation.fields["variants"]}
+        evaluation.fields["variant_info"] = [v.stored() for v in described if v.name in scored or v.picks_from]
         if scorers[0].same_as:
             evaluation.fields["predict_variant"] = scorers[0].same_as
         if self._is_last_step:

@@ -28,7 +28,9 @@ def test_its_collector_prints_our_numbers_for_our_sweep(cli, clone):
 
     def numbers(text):
         return [
-            re.findall(r"\d+\.\d", line) for line in text.splitlines() if re.match(r"ERM|DRM(?! \(pem-batch)", line)
+            re.findall(r"\d+\.\d", line)
+            for line in text.splitlines()
+            if re.match(r"ERM|DRM(?! \((pem-batch|mix))", line)
         ]
 
     assert numbers(ours) == numbers(theirs) and len(numbers(ours)) == 12
@@ -80,7 +82,14 @@ assert hparams_registry.default_hparams("DRM", "PACS").items() > hparams_registr
 assert hparams_registry.default_hparams("ERM", "ColoredDigits")["lr"] == 1e-3
 """
     Path("script.py").write_text(program)
-    assert json.loads(finish(spawn("script")).out) == ["DRM", "DRM_CORAL", "DRM_Separate", "DRM_Pooled", "ERM_Gray"]
+    assert json.loads(finish(spawn("script")).out) == [
+        "DRM",
+        "DRM_CORAL",
+        "DRM_Separate",
+        "DRM_Pooled",
+        "DRM_Residual",
+        "ERM_Gray",
+    ]
 
 
 @needs_clone

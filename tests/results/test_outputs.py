@@ -23,8 +23,8 @@ from made_up_runs import write_run
 
 DATASET, ALGORITHM = "=cmd|<b>é中$x^$", r"_[a_b]&\input{x}#~^$<script>"
 DOMAINS = ["+90%", "@x\ny", "-1--2 $\\bad$"]
-VARIANTS = ["", "pem-sample", "pem-sample-g1", "pem-batch", "uniform"]
-KINDS = ["fig3a_head_entropy", "fig3b_entropy", "fig3c_entropy_matrix", "head_choice", "gamma", "draws"]
+VARIANTS = ["", "pem-sample", "pem-sample-g1", "pem-batch", "uniform", "mix"]
+KINDS = ["fig3a_head_entropy", "fig3b_entropy", "fig3c_entropy_matrix", "head_choice", "mixture", "gamma", "draws"]
 ORACLE = ["collect_results", "--selection", "oracle", "--input_dir"]
 
 
@@ -38,9 +38,12 @@ def sweep():
             for head, source in enumerate(d for d in range(3) if d != target):
                 diagnostics[f"head{head}_entropy"] = {split: source + i / 10 + 5 * (i == target) for split, i in splits}
                 diagnostics[f"head{head}_chosen"] = {split: 0.2 + 0.6 * head for split, _ in splits}
+                diagnostics[f"mix_weight{head}"] = {split: [-1, 2][head] for split, _ in splits}
+            diagnostics["mix_r2"] = {split: 0.25 * (1 + i) for split, i in splits}
             scores = {name: (0.8, 0.1 * (1 + n) + 0.3 * draw, 0.5 + 0.1 * draw) for n, name in enumerate(VARIANTS)}
             names = {"dataset": DATASET, "domains": DOMAINS, "hparams_seed": draw, "data_dir": "it's ```"}
             extra = {"diagnostics": diagnostics, "predict_variant": "pem-sample"}
+            extra["variant_info"] = [{"name": "mix", "family": "mixture", "transductive": True, "recommended": True}]
             write_run([target], [scores] * 2, algorithm=ALGORITHM, extra=extra, **names)
             write_run([target], [(0.8, 0.1)] * 2, **names)
     write_run([0, 1], [(0.8, 0.1)], dataset=DATASET, domains=DOMAINS)
@@ -96,12 +99,13 @@ def test_an_output_never_replaces_an_input(cli, refused, sweep):
 def test_figures_show_the_records_numbers_on_labelled_axes(sweep):
     drawings = list(draw_figures(group_runs(*load_runs(["sweep"], details=True), False), ["oracle"]))
     assert [d.name for d in drawings] == ["cmd_b_é中_x_curves", *(f"cmd_b_é中_x_{kind}_oracle" for kind in KINDS)]
-    curves, by_head, mean_entropy, matrix, choice, gamma, draws = (d.figure.axes for d in drawings)
+    curves, by_head, mean_entropy, matrix, choice, mixture, gamma, draws = (d.figure.axes for d in drawings)
 
     assert [bar.get_height() for bar in by_head[0].patches] == pytest.approx([0, 0.1, 5.2, 1, 1.1, 6.2])
     assert [bar.get_height() for bar in mean_entropy[0].patches] == [0.5, 0.75]
     assert np.allclose(matrix[0].images[0].get_array(), [[0, 1, 2], [0.1, 1.1, 2.1], [0.2, 1.2, 2.2]])
     assert np.allclose(choice[0].images[0].get_array().filled(0), [[0, 0.2, 0.8], [0.2, 0, 0.8], [0.2, 0.8, 0]])
+    assert np.allclose(mixture[0].images[0].get_array().filled(0), [[0, -1, 2], [-1, 0, 2], [-1, 2, 0]])
     assert list(gamma[0].lines[0].get_ydata()) == pytest.approx([80, 60, 50])
     assert np.allclose([line.get_ydata() for line in draws[0].lines], [[10, 10], [10, 40], [40, 70]])
     assert np.allclose([line.get_ydata() for line in curves[-1].lines], [[10, 10], [10, 10], [40, 40]])
@@ -119,7 +123,7 @@ def test_a_pack_gives_the_figures_of_its_folder(cli, sweep):
     cli(*ORACLE, "pack", "--figures", "b")
     a, b = ({file.name: file.read_bytes() for file in Path(folder).iterdir()} for folder in "ab")
     assert a == b
-    assert sorted(content[:4] for content in a.values()) == [b"%PDF"] * 7 + [b"\x89PNG"] * 7
+    assert sorted(content[:4] for content in a.values()) == [b"%PDF"] * 8 + [b"\x89PNG"] * 8
 
 
 def test_domainbeds_records_give_the_figures_that_need_no_diagnostics(cli, shared):
@@ -161,10 +165,10 @@ def test_the_report_in_a_browser(cli, sweep):
     assert set(requests) - {"/favicon.ico"} == {"/inspector.html", "/report.html"}
     assert seen["title"] == f"Results on {DATASET}" and not seen["injected"]
     assert seen["sections"][-3:] == ["Figures", "Warnings", "Provenance"]
-    assert seen["targets"] == ["H2"] * 9
+    assert seen["targets"] == ["H2"] * 10
     assert {ALGORITHM, "40.0 ± 0.0"} <= {cell.strip() for cell in seen["cells"]}
     assert any("left out 1 incomplete run" in item for item in seen["items"])
-    assert len(seen["images"]) == 7 and min(seen["images"]) > 500
+    assert len(seen["images"]) == 8 and min(seen["images"]) > 500
     assert seen["overflow"] == 0  # on a phone too
 
 
@@ -187,3 +191,12 @@ def test_latex_compiles(cli, sweep, table):
     Path("tables.tex").write_text(text)
     ended = subprocess.run(["pdflatex", "-halt-on-error", "tables.tex"], capture_output=True, stdin=subprocess.DEVNULL)
     assert ended.returncode == 0, ended.stdout.decode(errors="replace")[-1500:]
+
+
+def test_the_mixture_table(cli, sweep):
+    rows = cli(*ORACLE, "sweep", "--table", "mixture", "--format", "json").out
+    assert [(row["test_env"], row["source_env"], row["weight"], row["r2"]) for row in json.loads(rows)][2:4] == [
+        (DOMAINS[1], DOMAINS[0], -1, 0.5),
+        (DOMAINS[1], DOMAINS[2], 2, 0.5),
+    ]
+    assert re.search(r"\(mix\) \* +\+90% +- +-1.00 +2.00 +0.25 +90.0", cli(*ORACLE, "sweep", "--table", "mixture").out)

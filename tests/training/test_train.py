@@ -30,9 +30,9 @@ def test_a_run_from_start_to_end(cli):
     assert accuracy_keys(first) == {"env0_out", "env1_out", "env2_out", "env2_in"}
     assert accuracy_keys(last) == accuracy_keys(first) | {"env0_in", "env1_in"}
     assert accuracy_keys(last["variants"]["csm-batch"]) == accuracy_keys(last)
-    assert len(last["variants"]) == 4 * 2 * 3 + 1 + 2
+    assert len(last["variants"]) == 4 * 2 * 3 + 1 + 2 + 2
     assert last["env2_in_acc"] == last["variants"]["pem-sample"]["env2_in_acc"] < 0.3 < 0.7 < last["env0_out_acc"]
-    assert last["diagnostics"].keys() == {"entropy", "head0_entropy", "head1_entropy", "head0_chosen", "head1_chosen"}
+    assert last["diagnostics"].keys() > {"entropy", "head0_entropy", "head1_entropy", "head0_chosen", "head1_chosen"}
     assert sum(last["diagnostics"][f"head{k}_chosen"]["env2_in"] for k in (0, 1)) == pytest.approx(1)
     assert (last["format_version"], last["domains"], last["epoch"]) == (2, ["+90%", "+80%", "-90%"], 51 / (4313 / 64))
     assert last["versions"]["torch"] == torch.__version__

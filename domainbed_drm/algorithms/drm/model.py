@@ -1,7 +1,7 @@
 """Domain-specific risk minimization (Zhang et al., arXiv 2208.08661). docs/method.md has our decisions."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any, ClassVar
@@ -16,19 +16,22 @@ from domainbed_drm.algorithms.base import (
     Metrics,
     Minibatches,
     Prediction,
+    SplitRule,
     Unlabeled,
     entropy,
     evaluating,
     last_linear,
 )
+from domainbed_drm.algorithms.drm.mixing import MIXTURES, HeadMixer, Mixture
 from domainbed_drm.algorithms.drm.selectors import HeadLayout, SelectorBank
 from domainbed_drm.algorithms.drm.weighting import combine, group_means, head_weights
 from domainbed_drm.algorithms.parts import descend, domain_losses, forward_together, make_optimizer
-from domainbed_drm.core.errors import unknown
+from domainbed_drm.core.errors import InputError, unknown
 from domainbed_drm.core.hparams import Hparam, between, one_of
 from domainbed_drm.core.registry import SELECTORS
 from domainbed_drm.core.variants import SCOPES, UNIFORM, Choice, Family, Variant, auto_variant
 from domainbed_drm.networks import Classifier, Encoder, Featurizer
+from domainbed_drm.runtime.module_state import device_of
 
 
 def _check_selector(name: Any) -> None:
@@ -36,7 +39,7 @@ def _check_selector(name: Any) -> None:
         raise unknown("selector", str(name), SELECTORS)
 
 
-def _check_gamma(gamma: Any) -> None:
+def check_gamma(gamma: Any) -> None:
     if gamma != "inf" and not (type(gamma) in (int, float) and 0 <= gamma < 1e300):
         raise ValueError('must be a number of at least 0, or "inf"')
 
@@ -46,13 +49,26 @@ def _check_gamma_grid(grid: Any) -> None:
         raise ValueError("must be a list of at most 16 finite numbers above 0")
 
 
+def _input_batches(unlabelled: Tensor | Iterable[Any], device: torch.device) -> Iterator[Tensor]:
+    count = 0
+    for batch in unlabelled.split(64) if isinstance(unlabelled, Tensor) else unlabelled:
+        x = batch[0] if isinstance(batch, list | tuple) else batch  # as a DataLoader gives it
+        if not isinstance(x, Tensor):
+            raise InputError(f"adapt takes a tensor of inputs, or batches of them, and not a {type(x).__name__}")
+        count += len(x)
+        if len(x):
+            yield x.to(device)
+    if not count:
+        raise InputError("adapt needs at least one input")
+
+
 class DRM(Algorithm):
     """One shared encoder, a head for each source domain, and a selector that weighs the heads at test time."""
 
     HPARAMS = {
         "drm_selector": Hparam("pem", check=_check_selector),
         "drm_scope": Hparam("sample", check=one_of(*SCOPES)),
-        "drm_gamma": Hparam("inf", check=_check_gamma),
+        "drm_gamma": Hparam("inf", check=check_gamma),
         "drm_gamma_grid": Hparam([1, 5], check=_check_gamma_grid),
         "drm_group_size": Hparam(64, check=between(1, 4096)),
     }
@@ -64,14 +80,17 @@ class DRM(Algorithm):
         self.featurizer: Any = _JoinedEncoders(encoders) if self.ENCODER_PER_DOMAIN else encoders[0]
         width = encoders[0].n_outputs
         self.layout = HeadLayout(num_domains, num_domains + self.EXTRA_HEADS, len(encoders), width)
-        self.heads = nn.ModuleList(
-            Classifier(width, num_classes, self.hparams["nonlinear_classifier"]) for _ in range(self.layout.num_heads)
-        )
+        self.heads: Any = self.make_heads(num_classes)
         self.optimizer = make_optimizer(self.parameters(), self.hparams)
         self.selectors = SelectorBank(self.layout, self.hparams)  # after the optimizer, which must not own them
+        self.head_mixer = HeadMixer(self.layout, num_classes)
 
     def make_encoder(self, input_shape: Sequence[int]) -> Encoder:
         return Featurizer(input_shape, self.hparams)
+
+    def make_heads(self, num_classes: int) -> nn.Module:
+        sizes = self.layout.head_width, num_classes, self.hparams["nonlinear_classifier"]
+        return nn.ModuleList(Classifier(*sizes) for _ in range(self.layout.num_heads))
 
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
         features = forward_together(self.featurizer, minibatches)
@@ -98,9 +117,11 @@ class DRM(Algorithm):
         return combine(*self.weigh_heads(x))
 
     def weigh_heads(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The heads' logits, and their weights as (heads, samples) under the `drm_*` hyperparameters."""
+        """The heads' logits, and their weights as (heads, samples) from `adapt`, or else from the selector."""
         features = self.featurizer(x)
         logits = self._heads_on(features)
+        if self.head_mixer.fixed is not None:
+            return logits, self.head_mixer.fixed[:, None].expand(logits.shape[:2])
         own = self.choice
         scores = self._by_scope(self.selectors[own.selector](features, logits))[own.scope]
         return logits, head_weights(scores, own.gamma)
@@ -123,9 +144,22 @@ class DRM(Algorithm):
             variants[f"head{k}"] = logits[k]
             diagnostics[f"head{k}_entropy"] = head_entropy
             diagnostics[f"head{k}_chosen"] = chosen[k]
-        if not self.predicts_by_weights:
-            return Prediction(self.predict(x), variants, diagnostics)
-        return Prediction(combine(logits, weights_of(self.choice)), variants, diagnostics, self.choice.name)
+        kept = logits.transpose(0, 1)
+        if not self.predicts_by_weights or self.head_mixer.fixed is not None:
+            return Prediction(self.predict(x), variants, diagnostics, kept=kept)
+        return Prediction(combine(logits, weights_of(self.choice)), variants, diagnostics, self.choice.name, kept)
+
+    def observe_validation(self, sources: Sequence[Iterable[Tensor]]) -> None:
+        self.head_mixer.observe(sources, self.heads)
+
+    def infer_split(self, kept: Iterable[Tensor], source: int | None) -> SplitRule:
+        return self.head_mixer.rule(kept, source)
+
+    def adapt(self, unlabelled: Tensor | Iterable[Tensor], variant: str = "mix") -> Mixture:
+        """Fit the heads' weights to one domain's inputs, or batches of them. `predict` then uses those weights."""
+        with evaluating(self):
+            logits = (self.head_logits(x).transpose(0, 1) for x in _input_batches(unlabelled, device_of(self)))
+            return self.head_mixer.fix(logits, variant, self.heads)
 
     def describe_variants(self) -> list[Variant]:
         choices = self._scored_choices()
@@ -135,6 +169,8 @@ class DRM(Algorithm):
             candidates = [choice.name for choice in choices if choice.scope == scope]
             variants.append(auto_variant(scope, [*candidates, UNIFORM], self.layout.num_domains))
         variants.append(Variant(UNIFORM, Family.ENSEMBLE))
+        for name in MIXTURES:
+            variants.append(Variant(name, Family.MIXTURE, transductive=True, shown=True, recommended=name == "mix"))
         # A head's number means another domain in a run with other sources.
         variants += [Variant(f"head{k}", Family.HEAD, comparable=False) for k in range(self.layout.num_heads)]
         if self.predicts_by_weights:

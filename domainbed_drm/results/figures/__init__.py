@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from domainbed_drm.core.errors import log
 from domainbed_drm.results.experiments import Experiment, by_dataset
-from domainbed_drm.results.figures import accuracy, heads
+from domainbed_drm.results.figures import accuracy, heads, mixture
 from domainbed_drm.results.plotting import Drawing, add_legend, set_title
 from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, all_rows
 from domainbed_drm.results.selection import HEADINGS
@@ -16,6 +16,7 @@ _BY_RULE = [
     ("fig3b_entropy", "Entropy of the predictions on source and held-out domains", heads.source_and_test_entropy),
     ("fig3c_entropy_matrix", "Mean entropy on each source domain under each head", heads.entropy_matrix),
     ("head_choice", "Which head each held-out domain chooses", heads.head_choice),
+    ("mixture", "Which sources explain each held-out domain", mixture.source_weights),
     ("gamma", "Test accuracy against γ", accuracy.against_gamma),
     ("draws", "Selected test accuracy against the number of draws", accuracy.against_draws),
 ]

@@ -8,14 +8,17 @@ from domainbed_drm.results.tables.benchmark import benchmark
 from domainbed_drm.results.tables.compare import compare
 from domainbed_drm.results.tables.complexity import complexity
 from domainbed_drm.results.tables.hparams import hparams
+from domainbed_drm.results.tables.mixture import mixture
 from domainbed_drm.results.tables.selectors import selectors
 from domainbed_drm.results.tables.single_source import single_source
+from domainbed_drm.results.tables.summary import summary
 from domainbed_drm.results.tables.train_test import train_test
 
 TABLES: dict[str, Callable[[Sequence[Experiment], Request], Report]] = {
-    table.__name__: table for table in (benchmark, train_test, compare, selectors, complexity, hparams, single_source)
+    table.__name__: table
+    for table in (benchmark, summary, train_test, compare, selectors, mixture, complexity, hparams, single_source)
 }
-NEED_DETAILS = ("complexity", "hparams")
+NEED_DETAILS = ("mixture", "complexity", "hparams")
 
 
 def default_reports(experiments: Sequence[Experiment], request: Request) -> list[Report]:

@@ -54,8 +54,8 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], request
             warnings.append(f"{experiment.name} is left out: no runs of {request.baseline} have its setting.")
             continue
         for row, other in _pairs(experiment, baseline, rule, request.baseline_variant):
-            test = _differences(row, other, test_accuracy)
-            source = _differences(row, other, partial(Selected.on_sources, part=OUT))
+            test = differences_of(row, other, test_accuracy)
+            source = differences_of(row, other, partial(Selected.on_sources, part=OUT))
             against = {"baseline": baseline.algorithm, "baseline_variant": other.variant}
             for domain, cell, on_sources in zip(headers, test, source, strict=True):
                 if cell and on_sources:
@@ -88,7 +88,7 @@ def _pairs(experiment: Experiment, baseline: Experiment, rule: str, wanted: str)
             yield row, other
 
 
-def _differences(row: Row, baseline: Row, measure: Measure) -> list[Difference | None]:
+def differences_of(row: Row, baseline: Row, measure: Measure) -> list[Difference | None]:
     """For each domain, then for the average within the trials that have every domain."""
     by_domain, diverged = [], []
     for ours, theirs in zip(row.by_domain, baseline.by_domain, strict=True):

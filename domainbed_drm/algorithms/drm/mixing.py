@@ -1,0 +1,90 @@
+"""The mixture as a part of a model: the sources' moments that it keeps, and the weights that `adapt` has fixed."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from domainbed_drm.algorithms.base import SplitRule
+from domainbed_drm.algorithms.drm.mixture import COMPONENTS, Fit, SourceMoments, fit_mixture, source_moments
+from domainbed_drm.algorithms.drm.selectors import HeadLayout
+from domainbed_drm.algorithms.drm.weighting import combine
+from domainbed_drm.core.errors import InputError, log, unknown
+from domainbed_drm.core.variants import LOW_R2
+from domainbed_drm.runtime.fingerprints import checksum
+
+MIXTURES = {"mix": False, "mix-full": True}  # and whether each takes the full shift
+
+
+class Mixture(NamedTuple):
+    weights: Tensor  # one for each source; they sum to 1, and may be negative
+    r2: float  # how much of the target's difference from the sources a mixture explains, from 0 to 1
+
+
+class HeadMixer(nn.Module):
+    fixed: Tensor | None  # a weight for each head
+    heads_checksum: Tensor  # of the heads that the moments were taken with
+
+    def __init__(self, layout: HeadLayout, num_classes: int):
+        super().__init__()
+        self.layout = layout
+        width = layout.num_heads * num_classes
+        shapes = [(width,), (width, COMPONENTS), (layout.num_domains, (COMPONENTS + 1) ** 2), ()]
+        for name, shape in zip(SourceMoments._fields, shapes, strict=True):
+            self.register_buffer(name, torch.zeros(shape, dtype=torch.double))
+        self.register_buffer("heads_checksum", torch.tensor(0))
+        self.register_buffer("fixed", None)
+
+    def observe(self, sources: Sequence[Iterable[Tensor]], heads: nn.Module) -> None:
+        for name, tensor in source_moments(sources)._asdict().items():
+            setattr(self, name, tensor)
+        self.heads_checksum.fill_(checksum(list(heads.parameters())))
+
+    def rule(self, logits: Iterable[Tensor], source: int | None) -> SplitRule:
+        """For a source's own samples the weights are known."""
+        if source is None:
+            fit = self._fit(logits)
+        else:
+            own = torch.eye(self.layout.num_domains, dtype=torch.double, device=self.heads_checksum.device)[source]
+            fit = Fit(own - 1 / len(own), 1.0)
+        weights = {name: fit.weights(full) for name, full in MIXTURES.items()}
+        diagnostics = {}
+        for name, own in weights.items():
+            diagnostics[f"{name}_r2"] = fit.r2
+            diagnostics |= {f"{name}_weight{k}": weight for k, weight in enumerate(own.tolist())}
+
+        def variants(batch: Tensor) -> dict[str, Tensor]:
+            of_sources = batch.transpose(0, 1)[: self.layout.num_domains]
+            return {name: combine(of_sources, own[:, None]) for name, own in weights.items()}
+
+        return SplitRule(variants, diagnostics)
+
+    def fix(self, logits: Iterable[Tensor], variant: str, heads: nn.Module) -> Mixture:
+        if variant not in MIXTURES:
+            raise unknown("variant", str(variant), MIXTURES)
+        if int(self.heads_checksum) != checksum(list(heads.parameters())):
+            raise InputError(
+                "this model can't adapt, since it has no moments of its sources. Models of version 0.1 have none, and "
+                "averaging or further training outdates them. Use the model.pkl of a new run"
+            )
+        fit = self._fit(logits)
+        weights = fit.weights(MIXTURES[variant])
+        self.fixed = F.pad(weights, (0, self.layout.num_heads - len(weights)))
+        if fit.r2 < LOW_R2 and len(weights) > 1:
+            log.warning(
+                "no mixture of the sources explains these inputs well (R² = %.2f), so expect no gain from adapting",
+                fit.r2,
+            )
+        return Mixture(weights, fit.r2)
+
+    def _fit(self, logits: Iterable[Tensor]) -> Fit:
+        return fit_mixture(SourceMoments(*(self.get_buffer(name).double() for name in SourceMoments._fields)), logits)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        fixed = state_dict.get(f"{prefix}fixed")
+        self.fixed = None if fixed is None else torch.empty_like(fixed, device=self.heads_checksum.device)
+        for name, buffer in self.named_buffers():  # the first release's models have none of these
+            state_dict.setdefault(prefix + name, torch.zeros_like(buffer))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

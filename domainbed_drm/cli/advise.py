@@ -1,0 +1,70 @@
+"""Will DRM help on my data? Runs a small sweep that holds out each domain in turn, and says what it found."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from domainbed_drm.cli.parsing import Parser
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.options import JSON, PATH, options_of, whole
+from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.registry import dataset_info
+from domainbed_drm.core.spec import RUN_OPTIONS
+from domainbed_drm.results.advice import advice, evidence_in
+from domainbed_drm.results.bootstrap import FEWEST_TRIALS
+from domainbed_drm.results.experiments import group_runs
+from domainbed_drm.results.loading import load_runs
+from domainbed_drm.sweep.launch import Launch
+from domainbed_drm.sweep.launchers.pooled import PoolOptions
+from domainbed_drm.sweep.settling import sweep_options
+
+FROZEN = {"backbone": "timm/resnet18.a1_in1k", "freeze_backbone": True}
+_PASSED_ON = ("data_dir", "cache_dir", "device", "plugin")
+
+
+def advise(argv: Sequence[str]) -> int:
+    parser = Parser("python -m domainbed_drm advise", __doc__)
+    add = parser.add_argument
+    add("--dataset", required=True, metavar="NAME", help="a name, folder:PATH or manifest:FILE")
+    add("--output_dir", type=PATH, default="advise_output", metavar="DIR", help="for the runs (default: advise_output)")
+    add("--n_trials", type=whole(FEWEST_TRIALS), default=5, help="default: 5")
+    add("--steps", type=whole(1), default=1001, help="default: 1,001")
+    add("--hparams", type=JSON, help="by default an MLP for small images, and a frozen ResNet-18 for large ones")
+    parser.add_run_options(*_PASSED_ON)
+    parser.add_options({"workers": options_of(PoolOptions)["workers"]})
+    given = vars(parser.read(argv))
+    load_plugins(given["plugin"] or ())
+    reference, hparams = given.pop("dataset"), given.pop("hparams") or {}
+    info = dataset_info(reference)
+    if len(info.domains) < 3:
+        raise InputError(f"DRM needs two source domains beside the held-out one, and {info.name} has two in all")
+    if not hparams.keys() & {"backbone", "resnet18", "resnet50_augmix"}:
+        hparams = ({"backbone": "mlp"} if info.small_images else FROZEN) | hparams
+
+    sweep = {"datasets": reference, "algorithms": ["ERM", "DRM_Residual"], "hparams": hparams, "n_hparams": 1}
+    sweep |= {"single_test_envs": True, "eval": "selected", "checkpoint_freq": 100, "skip_model_save": True}
+    planned = Launch(sweep_options(sweep | given))
+    if tally := planned.run():
+        tally.raise_if_unfinished()
+    # Only these jobs: the folder may hold other datasets and settings.
+    erm, drm = group_runs(*load_runs([job.output_dir for job in planned.jobs], details=True), include_incomplete=False)
+    print(advice(info.name, evidence_in(erm, drm), _next_commands(reference, hparams, given)))
+    return 0
+
+
+def _next_commands(reference: str, hparams: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
+    shared = ["--hparams", json.dumps(hparams)]
+    for name in _PASSED_ON:
+        if given[name]:
+            shared += RUN_OPTIONS[name].kind.words(f"--{name}", given[name])
+    launch = ["domainbed_drm.sweep", "launch", "--datasets", reference, *shared, "--single_test_envs"]
+    launch += ["--n_hparams", "10", "--output_dir", "outputs/search", "--algorithms", "ERM"]
+    again = ["domainbed_drm", "advise", "--dataset", reference, *shared, "--steps", str(given["steps"])]
+    again += ["--output_dir", given["output_dir"], "--n_trials", str(3 * given["n_trials"])]
+    commands = {
+        "yes": [*launch, "DRM_Residual"],
+        "no": [*launch, "--hooks", "sma", "--adapters", "t3a"],
+        "unclear": again,
+    }
+    return {verdict: shlex.join(["python", "-m", *words]) for verdict, words in commands.items()}

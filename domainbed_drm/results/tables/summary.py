@@ -1,0 +1,43 @@
+"""One short table for each dataset, and two sentences that explain it."""
+
+from collections.abc import Sequence
+
+from domainbed_drm.results.cells import row_of
+from domainbed_drm.results.experiments import Experiment, by_dataset
+from domainbed_drm.results.report import AVERAGE, Entry, Report, Request, Table, for_reading
+from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, Row, all_rows, missing_notes
+
+_RULE = "training_domain"
+_WHAT_IT_SHOWS = "Each column is the accuracy on a domain that was left out of training, and of choosing the model."
+
+
+def summary(experiments: Sequence[Experiment], request: Request) -> Report:
+    """Always under training-domain selection."""
+    report = Report()
+    for group in by_dataset(experiments):
+        rows = [(row, row_of(row.by_domain)) for row in all_rows(group, _RULE) if row.is_headline]
+        grid: list[list[Entry]] = []
+        for row, cells in rows:
+            report.add_cells(_RULE, row, cells)
+            grid.append([row.title, *for_reading(cells)])
+        report.warnings += missing_notes(group, _RULE)
+        headers = ["Algorithm", *group[0].domains, AVERAGE]
+        notes = [
+            _WHAT_IT_SHOWS,
+            *_outcome([(row, cells[-1].mean) for row, cells in rows if cells[-1]], request.baseline),
+        ]
+        report.tables.append(Table(f"Dataset: {group[0].dataset}", headers, grid, notes))
+    return report
+
+
+def _outcome(averages: Sequence[tuple[Row, float]], baseline: str) -> list[str]:
+    if not averages:
+        return []
+    best, highest = max(averages, key=lambda pair: pair[1])
+    sentence = f"{best.name} does best, with {highest:.1f}"
+    for row, average in averages:
+        if row is not best and (row.experiment.algorithm, row.variant) == (baseline, ""):
+            sentence += f" against {row.title}'s {average:.1f}"
+    if any(row.is_marked for row, _ in averages):
+        sentence += f"; rows marked {TRANSDUCTIVE_MARK} look at that domain's inputs, though never at its labels"
+    return [sentence + "."]

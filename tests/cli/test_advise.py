@@ -1,0 +1,58 @@
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from domainbed_drm.results.advice import Evidence
+from domainbed_drm.results.cells import Difference
+from helpers import make_images
+
+PLUGIN = """
+from domainbed_drm import register_dataset
+from domainbed_drm.datasets import MultipleDomainDataset, TensorDomain
+from domainbed_drm.studies.mixture import sample
+
+@register_dataset
+class Shifting(MultipleDomainDataset):
+    ENVIRONMENTS, SMALL_IMAGES, input_shape, num_classes = ["a", "b", "c"], True, (2,), 2
+    AGREEMENTS = [0.9, 0.7, 0.1]
+
+    def __init__(self, *_):
+        self.datasets = [TensorDomain(*sample(4000, agreement)) for agreement in self.AGREEMENTS]
+
+@register_dataset
+class Steady(Shifting):
+    AGREEMENTS = [0.8, 0.8, 0.8]
+"""
+
+
+def test_the_answer_follows_what_is_measured(cli):
+    Path("toy.py").write_text(PLUGIN)
+    flags = ["advise", "--plugin", "toy.py", "--steps", 101, "--n_trials", 3, "--workers", 1, "--dataset"]
+    shifting, steady = (cli(*flags, name).out for name in ("Shifting", "Steady"))
+    assert shifting.startswith("Will DRM help on Shifting? Yes.") and "differently? Yes" in shifting
+    assert steady.startswith("Will DRM help on Steady? No.") and "differently? Little or not at all" in steady
+    assert float(re.search(r"^c +([+-][\d.]+) \[", shifting, re.M)[1]) > 40
+    for text in (shifting, steady):
+        assert cli("sweep", *shlex.split(text.splitlines()[-1])[3:], "--dry_run").out
+
+
+@pytest.mark.parametrize(
+    ("mean", "interval", "verdict"),
+    [
+        (5, (1, 9), "yes"),
+        (5, (-1, 9), "unclear"),
+        (1, (0.5, 1.5), "no"),
+        (1, (0.5, 3), "unclear"),
+        (-4, (-9, -1), "no"),
+    ],
+)
+def test_a_gain_must_be_both_sure_and_worth_having(mean, interval, verdict):
+    gain = Difference(mean, None, 5, interval=interval)
+    assert Evidence(gain, {}, gain, {}).verdict == verdict
+
+
+def test_two_domains_are_too_few(refused):
+    make_images("data")
+    assert "two source domains" in refused("advise", "--dataset", "folder:data")
