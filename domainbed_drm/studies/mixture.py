@@ -3,6 +3,7 @@
 import textwrap
 from collections import defaultdict
 from itertools import product
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,8 @@ from domainbed_drm.datasets.base import Batch
 from domainbed_drm.results import plotting
 from domainbed_drm.results.plotting import Drawing
 
-TRIALS, STEPS, BATCH_SIZE = 3, 400, 256
+TRIALS, STEPS, BATCH_SIZE = 3, 300, 128
 VALIDATION_SAMPLES, TEST_SAMPLES = 4000, 10_000
-SHAPE_SIGNAL = 0.674  # in units of its noise, so that shape alone gives 75%
 SOURCE_AGREEMENT = 0.8  # the mean of the two sources'
 _COLUMNS = ("ERM", "pooled head", "mix", "mix-full", "R2")
 
@@ -28,6 +28,7 @@ class Case(NamedTuple):
     agreement: float = 0.1  # the target's
     unlabelled: int = 4096
     class_share: float = 0.5  # of class 1 in the target
+    shape_agreement: float = 0.75  # what the shape alone gives in the target, as it does in the sources
 
 
 # A title, the axis, and its cases. All else is as in Case.
@@ -41,9 +42,9 @@ SWEEPS = [
         [Case(agreement=SOURCE_AGREEMENT, class_share=share) for share in (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)],
     ),
     (
-        "Few samples, where nothing has shifted",
-        "unlabelled",
-        [Case(agreement=SOURCE_AGREEMENT, unlabelled=4**power) for power in range(1, 7)],
+        "The shape's rule shifts, not the colour's",
+        "shape_agreement",
+        [Case(agreement=SOURCE_AGREEMENT, shape_agreement=share) for share in (0.75, 0.65, 0.55, 0.45, 0.35, 0.25)],
     ),
 ]
 _NOTE = (
@@ -57,21 +58,23 @@ _AXES = {
     "agreement": "The target's colour agreement",
     "unlabelled": "Unlabelled samples",
     "class_share": "The target's share of class 1",
+    "shape_agreement": "The target's shape agreement",
 }
 
 
-def sample(count: int, agreement: float, class_share: float = 0.5) -> Batch:
-    """A shape that follows the label alike everywhere, and a colour that agrees with it as often as `agreement`."""
+def sample(count: int, agreement: float, class_share: float = 0.5, shape_agreement: float = 0.75) -> Batch:
+    """Two features, a shape and a colour. The sign of each agrees with the label as often as is asked."""
     y = (torch.rand(count) < class_share).long()
     sign = 2.0 * y - 1
-    shape = SHAPE_SIGNAL * sign + torch.randn(count)
+    shape = NormalDist().inv_cdf(shape_agreement) * sign + torch.randn(count)
     colour = torch.where(torch.rand(count) < agreement, sign, -sign) + 0.1 * torch.randn(count)
     return torch.stack([shape, colour], dim=1), y
 
 
 def train_models(gap: float) -> tuple[ERM, DRM_Residual]:
     agreements = (SOURCE_AGREEMENT + gap / 2, SOURCE_AGREEMENT - gap / 2)
-    erm, drm = (cls((2,), 2, 2, {"backbone": "mlp", "lr": 1e-3}) for cls in (ERM, DRM_Residual))
+    hparams = {"backbone": "mlp", "lr": 1e-3}
+    erm, drm = ERM((2,), 2, 2, hparams), DRM_Residual((2,), 2, 2, hparams)
     for _ in range(STEPS):
         minibatches = [sample(BATCH_SIZE, agreement) for agreement in agreements]
         erm.update(minibatches)
@@ -85,8 +88,8 @@ def train_models(gap: float) -> tuple[ERM, DRM_Residual]:
 @torch.no_grad()
 def measure_case(case: Case, erm: ERM, drm: DRM_Residual) -> list[float]:
     """The accuracies and R², in the order of the columns. The fit sees other samples than those that are scored."""
-    x, y = sample(TEST_SAMPLES, case.agreement, case.class_share)
-    unlabelled, _ = sample(case.unlabelled, case.agreement, case.class_share)
+    x, y = sample(TEST_SAMPLES, case.agreement, case.class_share, case.shape_agreement)
+    unlabelled, _ = sample(case.unlabelled, case.agreement, case.class_share, case.shape_agreement)
     rule = drm.infer_split([drm.head_logits(unlabelled).transpose(0, 1)], None)
     heads = drm.head_logits(x)
     logits = [erm.predict(x), heads.mean(dim=0), *rule.variants(heads.transpose(0, 1)).values()]

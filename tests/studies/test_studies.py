@@ -67,7 +67,8 @@ def test_an_unknown_study(refused):
 def test_the_mixture_study_shows_a_gain_and_a_loss(cli, monkeypatch):
     monkeypatch.setattr("domainbed_drm.studies.mixture.TRIALS", 1)
     blocks = cli("study", "mixture").out.split("\n\n")
-    by_gap, _, _, by_class_share, _ = ([numbers(line)[-5:] for line in block.splitlines()[3:]] for block in blocks[:5])
+    by_gap, _, _, _, by_shape = ([numbers(line)[-5:] for line in block.splitlines()[3:]] for block in blocks[:5])
     (_, _, without_gap, _, _), *_, (erm, _, with_gap, _, r2) = by_gap
     assert max(erm, without_gap) < 50 < 80 < with_gap and r2 > 0.8
-    assert any(full < erm - 2 for erm, _, _, full, _ in by_class_share)
+    erm, _, mix, _, r2 = by_shape[-1]
+    assert mix < erm - 15 and r2 > 0.8  # the inputs look just as if the colour had turned
