@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from domainbed_drm.core.console import say, showing_warnings
@@ -70,10 +71,18 @@ def _with_names(options: Mapping[str, Any]) -> dict[str, Any]:
     named = dict(options)
     for key, value in options.items():
         if key in _REGISTERED and isinstance(value, list | tuple):
+            _refuse_namesakes(value)
             named[key] = [_name_in(_REGISTERED[key], item) for item in value]
         elif key in _REGISTERED:
             named[key] = _name_in(_REGISTERED[key], value)
     return named
+
+
+def _refuse_namesakes(given: Sequence[Any]) -> None:
+    names = Counter(cls.__name__ for cls in {item for item in given if isinstance(item, type)})
+    for name, count in names.items():
+        if count > 1:
+            raise InputError(f"{count} different classes are named {name}; give each a __name__ of its own")
 
 
 def _name_in(registry: Registry, given: Any) -> Any:

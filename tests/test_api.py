@@ -53,6 +53,10 @@ results.table("benchmark", selection="training_domain").to_csv("table.csv")
 ]
 
 
+class Headless(dg.Algorithm):
+    pass
+
+
 def test_classes_from_a_notebook_train_in_the_workers(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     edited = CELLS[1].replace("7.0", "8.0")
@@ -126,6 +130,8 @@ def test_one_run_its_records_and_every_table(cli):
         (lambda: dg.run_sweep(**QUICK | {"hparams": [1]}), "JSON object"),
         (lambda: dg.run_sweep(**QUICK, algorithms=[list]), "has no update"),
         (lambda: dg.run_sweep(**QUICK, algorithms=[build("ERM")]), "algorithms must be a name"),
+        (lambda: dg.run_sweep(**QUICK, algorithms=[type("Twin", (ERM,), {}) for _ in "ab"]), "2 different classes"),
+        (lambda: dg.run_sweep(**QUICK, algorithms=[Headless], adapters=["t3a"]), "has no `classifier`"),
         (lambda: dg.run_sweep(datasets="Debug28"), "output_dir is required"),
         (lambda: dg.train_run(algorithms=["ERM"]), "Did you mean algorithm"),
         (lambda: dg.train_run(test_envs=[7]), "out of range"),

@@ -44,12 +44,12 @@ def test_every_algorithm_gives_the_ids_and_numbers_of_the_first_release(cli):
         for now, then in zip(records(f"every/{job_id}"), expected, strict=True):
             assert now["hparams"] == then["hparams"] | {"optimizer": "adam"}
             assert now["variants"].keys() >= then["variants"].keys()
-            # They were equal to the last digit where they were made. Another CPU rounds otherwise.
+            # They were equal to the last digit where they were made. Another CPU may turn a sample or a group.
             for name, theirs in ({"": then} | then["variants"]).items():
                 ours = now["variants"][name] if name else now
                 numbers = {key: value for key, value in theirs.items() if key.endswith(("_acc", "loss"))}
                 assert {key: ours[key] for key in numbers} == pytest.approx(
-                    numbers, abs=0.07 if "batch" in name else 0.005
+                    numbers, abs=0.002 + 0.06 * ("batch" in name)
                 )
 
 

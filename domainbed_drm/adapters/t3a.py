@@ -59,7 +59,7 @@ class T3A(Adapter):
         if self.hparams["t3a_supports"] != ALL:  # with all, the sums are enough
             supports, labels = self._keep_surest(supports, labels, entropy(logits))
             self.sums.zero_()
-        self.sums.index_add_(0, labels, supports)
+        self.sums += F.one_hot(labels, len(self.sums)).T.to(supports) @ supports  # index_add_ doesn't repeat on a GPU
 
     def _keep_surest(self, supports: Tensor, labels: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
         supports = torch.cat([self.supports, supports])

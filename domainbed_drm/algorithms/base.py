@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparam, Hparams, above, at_least, between, defaults_of, one_of
 from domainbed_drm.core.variants import Variant
 from domainbed_drm.networks.backbone import IMAGE_SIZE, check_backbone_name, refuse_contradictions
+from domainbed_drm.runtime.copying import copy_of
 from domainbed_drm.runtime.run_view import RunView
 
 Minibatches = Sequence[tuple[Tensor, Tensor]]
@@ -58,6 +59,9 @@ class Trainable(nn.Module):
 
     ENCODER_PER_DOMAIN: ClassVar[bool] = False
     RESUMABLE: ClassVar[bool] = True  # False: an interrupted run starts again
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return copy_of(self, memo)
 
     def setup(self, run: RunView) -> None:
         """Called before the first step, and before saved state is loaded. The place to make a scheduler."""

@@ -54,5 +54,9 @@ def trainable(cls: type) -> Any:
 
 
 def takes_setup(cls: type[Trainable]) -> bool:
-    """False too for a helper of that name with other arguments, as a plugin for the first release may have."""
-    return cls.setup is not Trainable.setup and len(inspect.signature(cls.setup).parameters) == 2
+    """False too for a helper of that name that the class calls itself, as a plugin for the first release may have."""
+    arguments = list(inspect.signature(cls.setup).parameters)[1:]
+    if cls.setup is Trainable.setup or not arguments:
+        return False
+    members = (member for base in cls.__mro__ for name, member in vars(base).items() if name != "setup")
+    return arguments[0] == "run" or not any(inspect.isfunction(m) and "setup" in m.__code__.co_names for m in members)

@@ -112,7 +112,7 @@ def cancel(argv: Sequence[str]) -> int:
             tasks = counted(count, f"{launcher.__name__.removesuffix('Launcher')} task")
             say(f"Cancelled {tasks}. The same launch will resume them.")
     if not any(counts.values()):
-        say("Slurm holds no job of this sweep.")
+        say("No queue holds a job of this sweep.")
     return 0
 
 

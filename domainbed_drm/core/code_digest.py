@@ -2,6 +2,8 @@
 
 import dis
 import hashlib
+from collections.abc import Iterator
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -23,6 +25,8 @@ def code_digest(cls: type) -> str:
             return sorted((str(key), repr(outline(item))) for key, item in value.items())
         if isinstance(value, Hparam):
             return outline([value.default, value.draw, value.small_images])
+        if isinstance(value, partial):
+            return outline([value.func, value.args, value.keywords])
         if isinstance(value, CodeType):
             return outline([value.co_code, value.co_consts, value.co_names])
         if isinstance(value, classmethod | staticmethod | property):
@@ -35,7 +39,15 @@ def code_digest(cls: type) -> str:
             own = [(name, member) for name, member in members if callable(member) or not name.startswith("__")]
             return outline([value.__bases__, own])
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        loads = [step.argval for step in dis.get_instructions(value) if step.opname == "LOAD_GLOBAL"]
-        return outline([value.__code__, value.__defaults__, cells, [value.__globals__.get(name) for name in loads]])
+        named = [value.__globals__.get(name) for name in _globals_of(value.__code__)]
+        return outline([value.__code__, value.__defaults__, value.__kwdefaults__, cells, named])
 
     return hashlib.sha256(repr(outline(cls)).encode()).hexdigest()
+
+
+def _globals_of(code: CodeType) -> Iterator[str]:
+    for step in dis.get_instructions(code):
+        if step.opname == "LOAD_GLOBAL":
+            yield step.argval
+        elif isinstance(step.argval, CodeType):  # a lambda or a comprehension
+            yield from _globals_of(step.argval)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import secrets
 from collections.abc import Iterator
@@ -76,10 +77,17 @@ def read_text(path: Path, kind: str, max_mb: int) -> str:
         raise InputError(f"can't read the {kind} {path}: {error.strerror}") from error
     if too_large:
         raise InputError(f"the {kind} {path} is larger than the limit of {max_mb} MB")
-    decoded = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False).best()
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    decoded = max(readings, key=_plausibility, default=None)
     if decoded is None:
         raise InputError(f"the {kind} {path} isn't text; save it as UTF-8 text, and a spreadsheet as CSV")
     return str(decoded).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _plausibility(reading: Any) -> tuple[bool, ...]:
+    """The library ranks by how much a text looks like prose, which a table or a recipe doesn't."""
+    text = str(reading)
+    return "\0" not in text, "\n" in text or "\r" in text, "utf_8" in reading.could_be_from_charset
 
 
 def check_writable(folder: Path, kind: str = "output folder") -> None:

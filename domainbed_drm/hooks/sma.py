@@ -1,5 +1,6 @@
 """The simple moving average of weights."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 from domainbed_drm.algorithms.base import Predictor, Trainable, UpdateCounter
 from domainbed_drm.core.hparams import Hparam, at_least
 from domainbed_drm.hooks.base import Hook
-from domainbed_drm.runtime.module_state import copy_of
 from domainbed_drm.runtime.run_view import RunView
 
 
@@ -33,7 +33,7 @@ class SimpleMovingAverage(Hook):
 
     @torch.no_grad()
     def models(self) -> dict[str, Predictor]:
-        average = copy_of(self.algorithm)
+        average = copy.deepcopy(self.algorithm)
         if self.averaged.value:
             torch._foreach_copy_(_averaged_tensors(average), list(self.buffers()))
         return {"sma": average}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from domainbed_drm.runtime.copying import bytes_of
 from domainbed_drm.runtime.module_state import plain_attributes
 from domainbed_drm.runtime.run_view import RunView
 
@@ -23,7 +24,8 @@ def fingerprints(model: object) -> dict[str, int]:
         return {type(model).__name__: checksum(model)}
     checksums = _Checksums(model.modules())
     values = chain(model.named_parameters(), model.named_buffers(), plain_attributes(model))
-    return {path: checksums.of(value) for path, value in values}
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    return {path: checksums.of(value) for path, value in values} | {"requires_grad": checksums.of(" ".join(trained))}
 
 
 def checksum(value: object) -> int:
@@ -32,6 +34,12 @@ def checksum(value: object) -> int:
 
 def differences(before: Mapping[str, int], after: Mapping[str, int]) -> list[str]:
     return [path for path in {**before, **after} if before.get(path) != after.get(path)]
+
+
+def lost_since(saved: Mapping[str, int], model: object) -> list[str]:
+    """What a restored model lacks of the one whose fingerprints were saved."""
+    now = fingerprints(model)
+    return [path for path, value in saved.items() if now.get(path) != value]
 
 
 class _Checksums:
@@ -51,7 +59,7 @@ class _Checksums:
 
     def _content(self, value: Any, depth: int) -> Any:
         if isinstance(value, Tensor):
-            return value.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy()
+            return bytes_of(value)
         if isinstance(value, np.ndarray) and value.dtype != object:
             return value.tobytes()
         if depth > _DEEPEST:
@@ -69,7 +77,7 @@ def _parts_of(value: Any) -> Iterable[Any]:
     if isinstance(value, nn.Module):
         return [*value.parameters(), *value.buffers(), *(item for _, item in plain_attributes(value))]
     if isinstance(value, torch.optim.Optimizer):  # its moments are large, and show in the weights
-        return [[group.get("lr"), group.get("weight_decay")] for group in value.param_groups]
+        return [len(value.state), *([group.get("lr"), group.get("weight_decay")] for group in value.param_groups)]
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
         return [value.state_dict()]
     if isinstance(value, type | FunctionType | MethodType | ModuleType | RunView):

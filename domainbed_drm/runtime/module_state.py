@@ -1,9 +1,9 @@
 """A module's whole training state: its `state_dict`, and that of every attribute that has one."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -11,10 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from domainbed_drm.core.errors import InputError, describe
-
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
-M = TypeVar("M", bound=nn.Module)
 
 _ARRAY, _ON_DEVICE = "__array__", "__on_device__"
 
@@ -31,6 +28,8 @@ def capture(module: nn.Module) -> dict[str, Any]:
     found = stateful_attributes(module)
     paths = {id(value): path for path, value in found.items()}
     state: dict[str, Any] = {"model": module.state_dict(), "optimizers": {}, "attributes": {}}
+    state["requires_grad"] = {name: parameter.requires_grad for parameter, name in names.items()}
+    state["training"] = {name: submodule.training for name, submodule in module.named_modules()}
     for path, value in found.items():
         saved = {"kind": type(value).__name__, "state": _storable(value.state_dict())}
         if isinstance(value, Optimizer):
@@ -46,30 +45,57 @@ def restore(module: nn.Module, state: Mapping[str, Any]) -> None:
     """Raises ValueError where the state doesn't fit."""
     load_weights(module, state["model"])
     present = stateful_attributes(module)
-    attributes = state.get("attributes", {})  # version 1 saved none
-    for path, value in present.items():
-        if "attributes" not in state and not isinstance(value, Optimizer):
-            raise ValueError(f"an earlier release saved it without {path}")
-    for path, saved in attributes.items():
-        if type(present.get(path)).__name__ != saved["kind"] and _owner(module, path) is not None:
-            raise ValueError(f"{path}, a {saved['kind']}, must be made in __init__ or setup to be restored")
-
-    schedulers = {
-        path: value for path, value in present.items() if isinstance(value, LRScheduler) and path in attributes
+    _refuse_misfits(module, present, state)
+    attributes = state.get("attributes", {})
+    drives = {
+        present[path]: saved["drives"] for path, saved in attributes.items() if "drives" in saved and path in present
     }
     # The run had replaced these optimizers in mid-course, and left their schedulers driving the old ones.
-    abandoned = [value.optimizer for path, value in schedulers.items() if attributes[path]["drives"] is None]
-    for path, saved in state["optimizers"].items():
-        if (owner := _owner(module, path)) is None:
-            continue
-        if present.get(path) in abandoned or not _is_like(present.get(path), saved, module):
-            present[path] = _rebuilt(path, saved, module)
-            setattr(owner, path.rpartition(".")[2], present[path])
+    abandoned = [scheduler.optimizer for scheduler, path in drives.items() if path is None]
+    present |= _rebuild_optimizers(module, present, state["optimizers"], abandoned)
     for path, saved in (state["optimizers"] | attributes).items():
         if path in present:
             present[path].load_state_dict(_as_it_was(saved["state"], device_of(module)))
-    for path, scheduler in schedulers.items():
-        scheduler.optimizer = present.get(attributes[path]["drives"], scheduler.optimizer)
+    for scheduler, path in drives.items():
+        scheduler.optimizer = present.get(path, scheduler.optimizer)
+    _restore_modes(module, state)
+
+
+def _refuse_misfits(module: nn.Module, present: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+    unsaved = [path for path, value in present.items() if not isinstance(value, Optimizer)]
+    if "attributes" not in state and unsaved:  # version 1 saved only optimizers
+        raise ValueError(f"an earlier release saved it without {unsaved[0]}")
+    for path, saved in state.get("attributes", {}).items():
+        if type(present.get(path)).__name__ != saved["kind"] and _owner(module, path) is not None:
+            raise _made_too_late(path, saved)
+
+
+def _made_too_late(path: str, saved: Mapping[str, Any]) -> ValueError:
+    return ValueError(f"{path}, a {saved['kind']}, must be made in __init__ or setup to be restored")
+
+
+def _rebuild_optimizers(
+    module: nn.Module, present: Mapping[str, Any], optimizers: Mapping[str, Any], abandoned: Sequence[Optimizer]
+) -> dict[str, Optimizer]:
+    """Those that the run had made or replaced in mid-course."""
+    rebuilt = {}
+    for path, saved in optimizers.items():
+        owner, optimizer = _owner(module, path), present.get(path)
+        if owner is None or (optimizer not in abandoned and _is_like(optimizer, saved, module)):
+            continue
+        kind: Any = getattr(torch.optim, saved["kind"], None)
+        if kind is None or path.endswith("]"):
+            raise _made_too_late(path, saved)
+        rebuilt[path] = kind([{"params": [module.get_parameter(name) for name in group]} for group in saved["covers"]])
+        setattr(owner, path.rpartition(".")[2], rebuilt[path])
+    return rebuilt
+
+
+def _restore_modes(module: nn.Module, state: Mapping[str, Any]) -> None:
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad = state.get("requires_grad", {}).get(name, parameter.requires_grad)
+    for name, submodule in module.named_modules():
+        submodule.training = state.get("training", {}).get(name, submodule.training)
 
 
 def plain_attributes(root: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -96,19 +122,6 @@ def stateful_attributes(root: nn.Module) -> dict[str, Any]:
             yield path, value
 
     return dict(pair for path, value in plain_attributes(root) for pair in within(path, value))
-
-
-def copy_of(module: M) -> M:
-    """A deep copy, also of a module that has kept a tensor of its last step, with that tensor's graph."""
-    detached: dict[int, Any] = {}
-    for _, value in plain_attributes(module):
-        items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-        detached |= {id(x): x.detach().clone() for x in items if isinstance(x, torch.Tensor) and not x.is_leaf}
-    try:
-        return copy.deepcopy(module, detached)
-    except (TypeError, RuntimeError) as error:
-        name = type(module).__name__
-        raise InputError(f"hooks and adapters work on a copy, and {name} can't be copied: {describe(error)}") from error
 
 
 def load_weights(algorithm: nn.Module, weights: Mapping[str, Any]) -> None:
@@ -153,14 +166,6 @@ def _is_like(optimizer: object, saved: Mapping[str, Any], module: nn.Module) -> 
     names = {parameter: name for name, parameter in module.named_parameters()}
     is_same_kind = type(optimizer).__name__ == saved["kind"]
     return isinstance(optimizer, Optimizer) and is_same_kind and _covered(optimizer, names) == saved["covers"]
-
-
-def _rebuilt(path: str, saved: Mapping[str, Any], module: nn.Module) -> Optimizer:
-    """An optimizer that the run had made in mid-course."""
-    kind: Any = getattr(torch.optim, saved["kind"], None)
-    if kind is None or path.endswith("]"):
-        raise ValueError(f"{path}, a {saved['kind']}, must be made in __init__ or setup to be restored")
-    return kind([{"params": [module.get_parameter(name) for name in group]} for group in saved["covers"]])
 
 
 def _storable(value: Any) -> Any:

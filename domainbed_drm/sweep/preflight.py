@@ -67,6 +67,18 @@ class Preflight:
     def checks(self) -> Iterator[Callable[[], None]]:
         for needs, job in {_needs(job.shared): job for job in self._kinds.values()}.items():
             yield partial(self._check, needs, job.spec)
+        for job in self._kinds.values():
+            if job.shared.adapters and _needs(job.shared) in self._encoder_bytes:
+                yield partial(self._check_adapters, job.spec)
+
+    @staticmethod
+    def _check_adapters(spec: RunSpec) -> None:
+        from domainbed_drm.training.readiness import check_adapters
+
+        try:
+            check_adapters(spec)
+        except Exception as error:
+            raise InputError(f"can't build the adapters for {spec.algorithm}: {describe(error)}") from error
 
     def _check(self, needs: object, spec: RunSpec) -> None:
         from domainbed_drm.training.readiness import check_readiness

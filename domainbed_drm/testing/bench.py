@@ -92,7 +92,7 @@ class Trial:
         size = self.bench.hparams["batch_size"]
         for step in range(self.learner.steps_done, until):
             self.metrics.append(self.learner.step([self.bench.batch(step, size, d) for d in range(self.domains)]))
-            self.hooks.after_step(thorough=step % _RECORD_EVERY == 0)
+            self.hooks.after_step(is_before_record=step % _RECORD_EVERY == 0)
             if self.hooks.hooks and step % _RECORD_EVERY == 0:
                 self.hooks.on_record(self._record(step))
         return self

@@ -24,7 +24,7 @@ from domainbed_drm.core.registry import ADAPTERS
 from domainbed_drm.core.seeding import seed_hash
 from domainbed_drm.core.selection import is_new_best, source_validation
 from domainbed_drm.core.spec import RunSpec
-from domainbed_drm.core.variants import Family, Variant, merge_variants
+from domainbed_drm.core.variants import Family, Variant
 from domainbed_drm.datasets.base import Batch
 from domainbed_drm.networks.backbone import Backbone
 from domainbed_drm.runtime.device import wait_for
@@ -111,7 +111,7 @@ class Evaluator:
         for scorer in scorers:
             self._score_with(scorer, evaluation)
 
-        described = [variant for scorer in scorers for variant in scorer.variants]
+        described = [variant for scorer in scorers for variant in scorer.variants.values()]
         scored = {"", *evaluation.fields["variants"]}
         evaluation.fields["variant_info"] = [v.stored() for v in described if v.name in scored or v.picks_from]
         if scorers[0].same_as:
@@ -158,7 +158,7 @@ class Evaluator:
         reader = replace(self._reader(), stop=stop)
         scorers: list[Scorer] = [AlgorithmScorer(reader, self.algorithm, probe, Path(self.spec.output_dir))]
         # A copy of a transductive algorithm is transductive too.
-        own = merge_variants([scorers[0].variants, [Variant("")]])[""]
+        own = scorers[0].variants.get("", Variant(""))
         for name, model in models:
             if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
                 raise InputError(f"a hook's model needs a name of letters, digits, _, . and -; got {name!r}")

@@ -14,26 +14,34 @@ from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.records import Record
 from domainbed_drm.core.seeding import seed_hash
 from domainbed_drm.hooks.base import Hook
-from domainbed_drm.runtime.fingerprints import differences, fingerprints
+from domainbed_drm.runtime.fingerprints import differences, fingerprints, lost_since
 from domainbed_drm.runtime.module_state import capture, device_of, restore
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.runtime.run_view import RunView
+
+# Reading all weights would slow each step. So most steps get a quick look, and these a thorough one.
+_FIRST_STEPS = 20
+_PRIME_INTERVAL = 101  # in time it meets a hook that acts every n steps, whatever n is
 
 
 class HookRunner:
     def __init__(self, classes: Mapping[str, type[Hook]], view: RunView, hparams: Hparams, seed: int):
         self.view, self.seed = view, seed
         self.hooks: dict[str, Hook] = {}
+        self.lost: list[str] = []  # the attributes that a resume couldn't bring back
+        self._before_models: dict[str, Any] | None = None
         for name, cls in classes.items():
             with self._apart(name, "init"):
                 self.hooks[name] = cls(view.algorithm, copy.deepcopy(hparams)).to(device_of(view.algorithm))
 
-    def after_step(self, *, thorough: bool) -> None:
+    def after_step(self, *, is_before_record: bool) -> None:
+        thorough = is_before_record or self.view.step <= _FIRST_STEPS or self.view.step % _PRIME_INTERVAL == 0
         for name, hook in self.hooks.items():
             with self._apart(name, "after_step", thorough):
                 hook.after_step(self.view)
 
     def models(self) -> list[tuple[str, Predictor]]:
+        self._before_models = copy.deepcopy(self.state_dict())  # an interrupted evaluation will ask for them again
         offered: list[tuple[str, Predictor]] = []
         for name, hook in self.hooks.items():
             with self._apart(name, "models"):
@@ -41,20 +49,28 @@ class HookRunner:
         return offered
 
     def on_record(self, record: Record) -> None:
+        self._before_models = None
         for name, hook in self.hooks.items():
             with self._apart(name, "on_record"):
                 hook.on_record(self.view, copy.deepcopy(record))
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: capture(hook) for name, hook in self.hooks.items()}
+        return self._before_models or {name: self._captured(hook) for name, hook in self.hooks.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, hook in self.hooks.items():
             restore(hook, state[name])
+            self.lost += [f"{name}.{path}" for path in lost_since(state[name]["fingerprints"], hook)]
+
+    def _captured(self, hook: Hook) -> dict[str, Any]:
+        state = capture(hook) | {"fingerprints": fingerprints(hook)}
+        if vars(hook).get("algorithm") is self.view.algorithm:  # the learner saves it
+            del state["attributes"]["algorithm"], state["fingerprints"]["algorithm"]
+        return state
 
     @contextmanager
     def _apart(self, name: str, moment: str, thorough: bool = True) -> Iterator[None]:
-        """On random streams of its own. Reading all weights would slow a step, so most only get a quick look."""
+        """On random streams of its own, and with a look at the algorithm before and after."""
         algorithm = self.view.algorithm
         look = fingerprints if thorough else _edit_counts
         modes = [(module, module.training) for module in algorithm.modules()]
@@ -73,4 +89,5 @@ class HookRunner:
 
 def _edit_counts(algorithm: nn.Module) -> dict[str, int]:
     """torch counts each edit of a tensor in place, unless it goes through `.data`."""
-    return {name: tensor._version for name, tensor in chain(algorithm.named_parameters(), algorithm.named_buffers())}
+    tensors = chain(algorithm.named_parameters(), algorithm.named_buffers())
+    return {name: hash((tensor._version, tensor.requires_grad)) for name, tensor in tensors}

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from domainbed_drm.runtime.copying import bytes_of
+
 MOST_BYTES_IN_MEMORY = 2**25
 
 
@@ -25,18 +27,14 @@ class KeptBatches:
     def append(self, batch: Tensor) -> None:
         self._places.append((self._file.seek(0, os.SEEK_END), batch.new_empty(0, *batch.shape[1:])))
         self._rows.append(len(batch))
-        self._file.write(_bytes_of(batch.cpu().contiguous()))
+        self._file.write(bytes_of(batch))
 
     def __iter__(self) -> Iterator[Tensor]:
         for (offset, like), rows in zip(self._places, self._rows, strict=True):
             batch = like.new_empty(rows, *like.shape[1:], device="cpu")
             self._file.seek(offset)
-            self._file.readinto(_bytes_of(batch))
+            self._file.readinto(batch.view(-1).view(torch.uint8).numpy().data)
             yield batch.to(like.device)
 
     def close(self) -> None:
         self._file.close()
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.view(-1).view(torch.uint8).numpy().data

@@ -8,7 +8,7 @@ import torch
 from domainbed_drm.algorithms.base import Metrics, Minibatches, Trainable, Unlabeled
 from domainbed_drm.algorithms.building import Blueprint
 from domainbed_drm.core.errors import InputError, describe, log
-from domainbed_drm.runtime.fingerprints import fingerprints
+from domainbed_drm.runtime.fingerprints import fingerprints, lost_since
 from domainbed_drm.runtime.module_state import capture, restore
 from domainbed_drm.training.numerics import compile_encoders, set_precision
 
@@ -44,8 +44,7 @@ class Learner:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         restore(self.algorithm, state["algorithm"])
         self.view.step = state["steps_done"]
-        now = fingerprints(self.algorithm)
-        self.lost = [path for path, checksum in state["fingerprints"].items() if now.get(path) != checksum]
+        self.lost = lost_since(state["fingerprints"], self.algorithm)
 
 
 def can_compile(name: str, build: Callable[[], Learner], batches: Iterable[tuple[Minibatches, Unlabeled]]) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from domainbed_drm.algorithms.base import Algorithm
 from domainbed_drm.algorithms.building import Blueprint
@@ -46,21 +47,19 @@ class ModelKeeper:
     def after_record(self, step: int, models: Mapping[str, Any], improved: Iterable[str]) -> None:
         """`models` is by variant, with the algorithm under the empty name."""
         spec, is_last = self.spec, step == self.spec.steps - 1
+        if spec.skip_model_save:
+            return
         for name, model in models.items():
-            is_best = spec.save_best_model and name in improved
-            if spec.skip_model_save or type(model) is not type(models[""]):
+            if type(model) is not type(models[""]):
                 continue
-            if is_best or is_last or spec.save_model_every_checkpoint:
-                snapshot = {"step": step, "model_dict": cpu_copy(model.state_dict())}
-            if is_best:
-                self.best[name] = snapshot
+            if spec.save_best_model and name in improved:
+                self.best[name] = _snapshot(step, model)
             if spec.save_model_every_checkpoint:
-                self._write(f"model_step{step}", name, snapshot)
+                self._write(f"model_step{step}", name, _snapshot(step, model))
             if is_last:
-                self._write("model", name, snapshot)
-        if is_last and not spec.skip_model_save:
-            for name, snapshot in self.best.items():
-                self._write("model_best", name, snapshot)
+                self._write("model", name, _snapshot(step, model))
+        for name, snapshot in self.best.items() if is_last else ():
+            self._write("model_best", name, snapshot)
 
     def state_dict(self) -> dict[str, Any]:
         return self.best
@@ -71,6 +70,10 @@ class ModelKeeper:
     def _write(self, stem: str, variant: str, snapshot: dict[str, Any]) -> None:
         name = f"{stem}+{variant}.pkl" if variant else f"{stem}.pkl"
         save_tensors(Path(self.spec.output_dir, name), self._description | snapshot)
+
+
+def _snapshot(step: int, model: nn.Module) -> dict[str, Any]:
+    return {"step": step, "model_dict": cpu_copy(model.state_dict())}
 
 
 def load_model(

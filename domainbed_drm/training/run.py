@@ -109,7 +109,7 @@ class Run:
         if is_before_record:
             wait_for(self.device)
         self.meter.lap(of_steps=True)
-        self.hooks.after_step(thorough=is_before_record)
+        self.hooks.after_step(is_before_record=is_before_record)
         self.meter.lap(of_steps=False)  # step_time is the algorithm's own
 
     def _record(self, stop: StopRequest) -> str:
@@ -199,7 +199,7 @@ class Run:
             log.warning("the checkpoint %s is damaged or unusable (%s); the run starts again", folder.checkpoint, error)
             self._build_parts()
             return False
-        if lost := abridged(self.learner.lost, 3):
+        if lost := abridged(self.learner.lost + self.hooks.lost, 3):
             log.warning("%s resumes without its %s; if that matters, keep it in a buffer", name, lost)
         self.args["eval"] = self.evaluator.mode
         folder.log(f"Resuming after {self.learner.steps_done:,} steps.")

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from domainbed_drm.adapters.base import Adapter
 from domainbed_drm.algorithms.base import Predictor, Trainable, entropy, evaluating
-from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.errors import InputError, abridged
 from domainbed_drm.core.hparams import Hparams
-from domainbed_drm.core.variants import Family, Variant, merge_variants
+from domainbed_drm.core.variants import Family, Variant
 from domainbed_drm.datasets.base import Batch
-from domainbed_drm.runtime.module_state import copy_of
+from domainbed_drm.runtime.fingerprints import differences, fingerprints
 from domainbed_drm.training.guard import PredictGuard
 from domainbed_drm.training.kept import KeptBatches
 from domainbed_drm.training.splits import Split
@@ -54,8 +54,9 @@ class Scores:
     def count(self, logits: Mapping[str, Tensor], labels: Tensor) -> None:
         if not logits:
             return
-        counts = (as_class_logits(torch.stack(list(logits.values())), len(labels)).max(dim=2).indices == labels).sum(1)
-        for name, count in zip(logits, counts, strict=True):
+        stacked = as_class_logits(torch.stack(list(logits.values())), len(labels))
+        is_right = stacked.max(dim=2).indices == labels
+        for name, count in zip(logits, is_right.sum(dim=1), strict=True):
             self.correct[name] = self.correct.get(name, 0) + count
 
     def accuracies(self) -> dict[str, float]:
@@ -78,7 +79,7 @@ class Scorer:
     same_as = ""  # the variant that the algorithm's own predict equals
 
     def __init__(self, reader: SplitReader, variants: Sequence[Variant]):
-        self.reader, self.variants = reader, list(variants)
+        self.reader, self.variants = reader, {variant.name: variant for variant in variants}
 
     def validate(self, splits: Sequence[Split]) -> list[Scores]:
         """Scores the sources' validation splits, which come before all others."""
@@ -91,9 +92,9 @@ class Scorer:
         """Raise InputError if the scores can't be trusted."""
 
     def _score_with(self, predictor: Predictor, batches: Iterable[Batch]) -> Scores:
-        scores = Scores()
+        scores, (name,) = Scores(), self.variants
         for x, y in batches:
-            scores.count({self.variants[0].name: predictor.predict(x)}, y)
+            scores.count({name: predictor.predict(x)}, y)
             scores.samples += len(y)
         return scores
 
@@ -116,6 +117,7 @@ class AdapterScorer(Scorer):
     def __init__(self, reader: SplitReader, name: str, cls: type[Adapter], algorithm: Trainable, hparams: Hparams):
         super().__init__(reader, [Variant(name, Family.ADAPTER, transductive=True, shown=True)])
         self.cls, self.algorithm, self.hparams = cls, algorithm, hparams
+        self._before = fingerprints(algorithm)
 
     def score(self, split: Split) -> Scores:
         batches = partial(self.reader.batches, split, self.cls.BATCH_SIZE)
@@ -123,9 +125,16 @@ class AdapterScorer(Scorer):
             adapter = fitted_adapter(self.cls, self.algorithm, self.hparams, Inputs(batches))
             return self._score_with(adapter, batches())
 
+    def finish(self) -> None:
+        if changed := differences(self._before, fingerprints(self.algorithm)):
+            raise InputError(
+                f"the adapter {self.cls.__name__} changed the algorithm's {abridged(changed, 3)}, and not only its "
+                "copy's. Does the algorithm reach its layers through a global or a class attribute?"
+            )
+
 
 def fitted_adapter(cls: type[Adapter], algorithm: Trainable, hparams: Hparams, inputs: Iterable[Tensor]) -> Adapter:
-    model = copy_of(algorithm)
+    model = copy.deepcopy(algorithm)
     model.eval()
     adapter = cls(model, copy.deepcopy(hparams))
     adapter.fit(inputs)
@@ -182,15 +191,14 @@ class AlgorithmScorer(Scorer):
     def _add_whole_split(self, scores: Scores, split: Split, kept: KeptBatches, labels: Sequence[Tensor]) -> None:
         if not kept:
             return
-        by_batch = set(scores.correct)
+        whole = Scores()
         with self.reader.own_stream(split), evaluating(self.algorithm):
             rule = self.algorithm.infer_split(kept, self.reader.source_index(split))
             for batch, y in zip(kept, labels, strict=True):
-                logits = rule.variants(batch)
-                scores.count(logits, y)
-        if clashing := by_batch & logits.keys():
+                whole.count(rule.variants(batch), y)
+        if clashing := whole.correct.keys() & scores.correct.keys():
             raise InputError(f"infer and infer_split both give the variant {clashing.pop()!r}")
+        scores.correct |= whole.correct
         scores.sums |= {name: value * scores.samples for name, value in rule.diagnostics.items()}
-        # They are transductive, whatever the algorithm says of them.
-        known = merge_variants([self.variants, [Variant(name, shown=True) for name in logits]])
-        self.variants = [replace(v, transductive=True) if v.name in logits else v for v in known.values()]
+        for name in whole.correct:  # they are transductive, whatever the algorithm says of them
+            self.variants[name] = replace(self.variants.get(name, Variant(name, shown=True)), transductive=True)

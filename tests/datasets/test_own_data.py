@@ -43,6 +43,7 @@ MANIFESTS = {
     "windows.csv": lambda rows: ("sep=;\n" + table(rows).replace(",", ";").replace("/", "\\")).encode("cp1252"),
     "spaces.csv": lambda rows: table(rows, "path , label, domain ", '"my photos/{0}", "{1}", {2}\xa0').encode(),
     "columns.csv": lambda rows: table(rows, ",DOMAIN,Note,Label,Path,", '1,{2},"a,\nb",{1},./my photos/{0},').encode(),
+    "commas.csv": lambda rows: table(rows, "path;label;domain;size (w, h)", "my photos/{0};{1};{2};1,5").encode(),
     "title.csv": lambda rows: ('Photos; by "label, 2024\n\n' + table(rows, end="\n,,\n\n") + "# end\n").encode(),
     "twice.csv": lambda rows: (table(rows) + table(rows[:2])).encode(),
     "absolute.csv": lambda rows: table(rows, line=os.getcwd() + "/my photos/{0},{1},{2}").encode(),

@@ -1,4 +1,6 @@
+import copy
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,7 +30,7 @@ def test_sma_is_the_mean_of_the_weights_and_statistics_since_its_start():
             super().__init__(*args)
             self.network.insert(1, nn.BatchNorm1d(256))
 
-    options = {"hparams": {"backbone": "mlp", "sma_start": 3}, "checkpoint_freq": 1}
+    options = {"dataset": "ColoredDigits", "hparams": {"backbone": "mlp", "sma_start": 3}, "checkpoint_freq": 1}
     train("run", algorithm="Normed", hooks=("sma",), save_model_every_checkpoint=True, **options)
     assert same_tensors(weights("run", "model_step1+sma.pkl"), weights("run", "model_step1.pkl"))
     live = [weights("run", f"model_step{step}.pkl") for step in range(2, 6)]
@@ -36,13 +38,25 @@ def test_sma_is_the_mean_of_the_weights_and_statistics_since_its_start():
         torch.testing.assert_close(weights("run", "model+sma.pkl")[name], torch.stack([w[name] for w in live]).mean(0))
 
     torch.manual_seed(0)
-    domain, rows = get_dataset_class("Debug28")(None, [0], {})[0], split_domain(16, 0, 0, 0.2, True)["in"]
-    correct = load_model("run/model+sma.pkl").predict(domain.inputs[rows]).argmax(1) == domain.labels[rows]
-    assert correct.sum().item() / 13 == records("run")[-1]["variants"]["sma"]["env0_in_acc"]
+    domain, rows = get_dataset_class("ColoredDigits")(None, [0], {})[0], split_domain(5391, 0, 0, 0.2, True)["in"]
+    correct = (
+        load_model("run/model+sma.pkl").predict(domain.to_input(domain.inputs[rows])).argmax(1) == domain.labels[rows]
+    )
+    last = records("run")[-1]
+    assert (
+        last["variants"]["sma"]["env0_in_acc"]
+        == pytest.approx(correct.float().mean().item(), abs=1e-3)
+        != last["env0_in_acc"]
+    )
 
 
-@pytest.mark.parametrize("algorithm", ["Mixup", "DRM"])
+@pytest.mark.parametrize("algorithm", ["Dropping", "DRM"])
 def test_a_hook_changes_none_of_the_algorithms_numbers_and_resumes(algorithm):
+    @register_algorithm
+    class Dropping(ERM):
+        def predict(self, x):
+            return self.network(F.dropout(x, 0.5, self.training))
+
     @register_hook("meddler")
     class Meddler(Hook):
         def __init__(self, algorithm, hparams):
@@ -95,15 +109,17 @@ def test_what_a_hook_sees():
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda run: run.algorithm.classifier.bias.data.add_(1),
-        lambda run: run.step == 2 and run.algorithm.classifier.bias.detach().add_(1),
+        lambda run: run.step % 4 == 0 and run.algorithm.classifier.bias.data.add_(1).any(),
+        lambda run: run.step == 24 and run.algorithm.featurizer.requires_grad_(False),
+        lambda run: run.algorithm.optimizer.state.clear(),
+        lambda run: run.step == 22 and run.algorithm.classifier.bias.detach().add_(1),
         lambda run: run.algorithm.optimizer.param_groups[0].update(lr=1),
     ],
 )
 def test_a_hook_that_edits_the_algorithm_is_stopped(edit):
     register_hook("editor")(type("Editor", (Hook,), {"after_step": lambda self, run: edit(run)}))
     with pytest.raises(InputError, match="the hook editor changed the algorithm's"):
-        train("run", hooks=("editor",))
+        train("run", hooks=("editor",), steps=27, checkpoint_freq=100)
 
 
 def test_a_model_may_come_late_and_be_anything_that_predicts(cli):
@@ -169,3 +185,51 @@ class Flat(Hook):
 def test_each_check_catches_its_fault(cls, check):
     with pytest.raises(Unfit, match=f"\n  {check}"):
         check_hook(cls)
+
+
+def test_a_copy_is_apart_from_the_live_model_even_through_a_lambda():
+    @register_algorithm
+    class Indirect(ERM):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.logits_of = lambda x: self.network(x)
+
+        def predict(self, x):
+            return self.logits_of(x)
+
+    for name in ("ERM", "Indirect"):
+        train(name, algorithm=name, hooks=("sma",), hparams={"backbone": "mlp", "sma_start": 1}, **DIGITS)
+    assert outcome("ERM") == outcome("Indirect")
+
+
+def test_a_stop_within_an_evaluation_repeats_nothing_and_a_list_may_grow(caplog):
+    @register_hook("segments")
+    class Segments(Hook):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.biases = []
+
+        def get_extra_state(self):
+            return self.biases
+
+        def set_extra_state(self, state):
+            self.biases = state
+
+        def models(self):
+            self.biases.append(self.algorithm.classifier.bias.detach().clone())
+            model = copy.deepcopy(self.algorithm)
+            model.classifier.bias.data = sum(self.biases)
+            return {"summed": model}
+
+    train("whole", hooks=("segments",))
+    while not train("pieces", StopAt(15), hooks=("segments",)):
+        pass
+    assert same_tensors(weights("whole", "model+summed.pkl"), weights("pieces", "model+summed.pkl"))
+    assert Path("pieces/out.txt").read_text().count("Resuming") >= 3 and not caplog.text
+
+
+def test_a_resume_that_loses_a_hooks_state_says_so(caplog):
+    register_hook("counts")(Counts)
+    train("run", StopAt(9), hooks=("counts",))
+    train("run", hooks=("counts",))
+    assert "resumes without its counts.count" in caplog.text

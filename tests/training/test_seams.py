@@ -64,7 +64,7 @@ def test_every_attribute_with_a_state_dict_resumes(base, caplog):
     early = {"irm_penalty_anneal_iters": 3} if base is IRM else {}  # where it replaces its optimizer
     assert resumes_exactly("Scheduled", hparams={"backbone": "mlp"} | early)
     assert not caplog.text
-    assert records("whole")[-1]["lr"] < 2e-5 or base is IRM
+    assert records("whole")[-1]["lr"] == pytest.approx(1e-3 if base is IRM else 1.2e-5, rel=0.05)
     assert load_model("whole").gain == 1
     if base is ERM:
         check_algorithm(cls)
@@ -129,9 +129,41 @@ def test_a_resume_that_loses_state_says_so(caplog):
     assert "Hides resumes without its hidden" in caplog.text
 
 
-def test_a_helper_named_setup_is_left_alone():
-    register_algorithm(type("Older", (ERM,), {"setup": lambda self: 1 / 0}))
-    assert train("run", algorithm="Older")
+def test_a_helper_named_setup_is_left_alone_and_any_other_is_called():
+    calls = []
+
+    @register_algorithm
+    class Older(ERM):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.setup(self.hparams)
+
+        def setup(self, hparams):
+            calls.append(hparams["lr"])
+
+    @register_algorithm
+    class Newer(ERM):
+        def setup(self, view, warm_up=10):
+            calls.append(view.total_steps)
+
+    for name in ("Older", "Newer"):
+        train(name, algorithm=name)
+    assert calls == [1e-3, 6]
+
+
+def test_what_is_frozen_resumes_and_an_attribute_may_have_any_strides():
+    @register_algorithm
+    class HeadFirst(ERM):
+        def setup(self, run):
+            self.run, self.column = run, torch.ones(1, 5)[:, 0]
+            self.featurizer.requires_grad_(False)
+
+        def update(self, minibatches, unlabeled=None):
+            if self.run.step == 1:
+                self.featurizer.requires_grad_(True)
+            return super().update(minibatches)
+
+    assert resumes_exactly("HeadFirst")
 
 
 def gathers(self, x):

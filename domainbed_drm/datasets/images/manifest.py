@@ -98,7 +98,9 @@ def _table_rows(text: str) -> Iterator[Row]:
     head = [line[:10_000] for line in islice(stream, _MOST_TITLE_LINES)]
     skipped = max(range(len(head)), key=lambda number: _likeness_to_header(head[number]))
     try:
-        separator = csv.Sniffer().sniff(head[skipped], ",;\t|").delimiter
+        # Only what stands beside our columns' names can be the separator: other names may hold commas.
+        beside = re.findall(r'(?i)(?:path|label|domain)[" ]*([,;\t|])', head[skipped])
+        separator = csv.Sniffer().sniff(head[skipped], "".join(beside) or ",;\t|").delimiter
     except csv.Error as error:
         raise InputError(f"line {skipped + 1} must name the columns {', '.join(COLUMNS)}") from error
     header = [

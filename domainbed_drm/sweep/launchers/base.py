@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from domainbed_drm.core.errors import InputError, abridged
+from domainbed_drm.core.errors import InputError, abridged, log
 from domainbed_drm.core.registry import LAUNCHERS
 from domainbed_drm.sweep.jobs import Job
 from domainbed_drm.sweep.options import SweepOptions
@@ -40,6 +40,9 @@ class Launcher:
         """Raise InputError if the jobs won't know these classes, which a script or a notebook has defined."""
         if not self.waits:
             refuse_live_classes(self.options.command_launcher, classes)
+        elif classes:
+            names = abridged([name for _, name in classes])
+            log.warning("only this process knows %s, so a job that runs by its command will fail", names)
 
     def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
         raise NotImplementedError(f"{type(self).__name__} has no run")
