@@ -168,3 +168,11 @@ def make_camelyon(root):
         noise_image(row).save(patch)
     Path(root, "metadata.csv").write_text("\n".join(lines))
     Path(root, "RELEASE_v1.0.txt").touch()
+
+
+def in_pieces(folder, looks, **options):
+    """Trains with a stop at each `looks`, and returns the number of stops."""
+    for stops in range(30):
+        if train(folder, StopAt(looks), **options):
+            return stops
+    raise AssertionError("the run gets no further")

@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import sys
@@ -167,3 +168,32 @@ def test_a_failure_raises_with_its_cause():
 
     with pytest.raises(dg.Unfinished, match=r"3 done, 3 failed, 0 left.*KeyError: 'oops'"):
         dg.run_sweep(algorithms=[Fails, "ERM"], retries=0, **QUICK)
+
+
+MODULE = """
+from types import SimpleNamespace
+from domainbed_drm import register_algorithm
+from domainbed_drm.algorithms import ERM
+
+settings = SimpleNamespace(mark=1.0)
+
+@register_algorithm
+class Marked(ERM):
+    def update(self, minibatches, unlabeled=None):
+        return super().update(minibatches) | {"mark": settings.mark}
+"""
+
+
+def test_a_modules_class_trains_as_it_is_in_memory_and_may_be_reloaded(monkeypatch, caplog):
+    Path("my_methods.py").write_text(MODULE)
+    monkeypatch.syspath_prepend(Path.cwd())
+    module = importlib.import_module("my_methods")
+    module.settings.mark = 2.0
+    assert set(dg.run_sweep(algorithms=[module.Marked], **QUICK).records.mark) == {2.0}
+    one = {"algorithm": "Marked", "dataset": "Debug28", "steps": 1, "hparams": QUICK["hparams"], "output_dir": "one"}
+    dg.train_run(**one)
+    assert "different version" not in caplog.text
+    importlib.reload(module)
+    dg.run_sweep(algorithms=[module.Marked], **QUICK)
+    dg.train_run(**one)
+    assert caplog.text.count("different version") == 2

@@ -15,12 +15,15 @@ from domainbed_drm.core.hparams import Hparam
 ALL = -1
 
 
+def _check_supports(count: int) -> None:
+    if count < 1 and count != ALL:
+        raise ValueError(f"must be at least 1, or {ALL} for all")
+
+
 class T3A(Adapter):
     """Classifies by the means of the surest test features of each class (Iwasawa and Matsuo, 2021)."""
 
-    HPARAMS = {
-        "t3a_supports": Hparam(100, lambda r: r.choice([1, 5, 20, 50, 100, ALL]), check=lambda m: m == ALL or m > 0)
-    }
+    HPARAMS = {"t3a_supports": Hparam(100, lambda r: r.choice([1, 5, 20, 50, 100, ALL]), check=_check_supports)}
 
     @torch.no_grad()
     def __init__(self, model: Trainable, hparams: Mapping[str, Any]):

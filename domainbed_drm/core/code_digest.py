@@ -1,13 +1,13 @@
 """A hash of a class that has no source file, as in a notebook, so that records can tell its versions apart."""
 
+import argparse
 import dis
 import hashlib
 from collections.abc import Iterator
+from dataclasses import is_dataclass
 from functools import partial
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
-
-from domainbed_drm.core.hparams import Hparam
 
 
 def code_digest(cls: type) -> str:
@@ -23,8 +23,8 @@ def code_digest(cls: type) -> str:
             return sorted(repr(outline(item)) for item in value)
         if isinstance(value, dict):
             return sorted((str(key), repr(outline(item))) for key, item in value.items())
-        if isinstance(value, Hparam):
-            return outline([value.default, value.draw, value.small_images])
+        if isinstance(value, SimpleNamespace | argparse.Namespace) or is_dataclass(type(value)):  # settings
+            return outline(getattr(value, "__dict__", None))
         if isinstance(value, partial):
             return outline([value.func, value.args, value.keywords])
         if isinstance(value, CodeType):

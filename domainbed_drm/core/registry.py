@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -35,15 +36,16 @@ class Registry:
             return self._added[name]
         if name in self.builtins:
             return load(self.builtins[name])
-        raise unknown(self.kind, name, self)
+        error = unknown(self.kind, name, self)
+        kinds = [key for key, registry in REGISTRIES.items() if name in registry]
+        raise InputError(f"{error} It is among the {kinds[0]}.") if kinds else error
 
     def added(self) -> dict[str, Any]:
         return dict(self._added)
 
     def add(self, name: str, entry: T) -> T:
         origin = self._added[name].__module__ if name in self._added else None
-        is_redefined = origin == entry.__module__ == "__main__"  # a notebook's cell that runs again
-        if name in self and not is_redefined:
+        if name in self and not (origin and _is_redefinition(entry, self._added[name])):
             owner = f"from {origin}" if origin else "built in"
             raise InputError(f"the {self.kind} name {name!r} is already registered ({owner}); choose another")
         self._added[name] = entry
@@ -56,6 +58,14 @@ class Registry:
         """A sort key that needs no plugin."""
         order = list(self.builtins)
         return (order.index(name) if name in self.builtins else len(order), name)
+
+
+def _is_redefinition(new: Any, old: type) -> bool:
+    """As when a notebook's cell runs again, or a module is reloaded."""
+    if new.__module__ != old.__module__:
+        return False
+    at_top_level = getattr(sys.modules.get(old.__module__), old.__qualname__, None) in (old, new)
+    return old.__module__ == "__main__" or (at_top_level and new.__qualname__ == old.__qualname__)
 
 
 ALGORITHMS = Registry(

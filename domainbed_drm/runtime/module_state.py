@@ -11,6 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from domainbed_drm.core.errors import abridged
+
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 _ARRAY, _ON_DEVICE = "__array__", "__on_device__"
@@ -131,7 +133,9 @@ def load_weights(algorithm: nn.Module, weights: Mapping[str, Any]) -> None:
             saved = weights.get(f"{prefix}.{name}" if prefix else name)
             if saved is not None and (buffer is None or (buffer.shape, buffer.dtype) != (saved.shape, saved.dtype)):
                 setattr(module, name, torch.empty_like(saved, device=device_of(algorithm)))
-    algorithm.load_state_dict(weights)
+    outcome = algorithm.load_state_dict(weights, strict=False)
+    if wrong := outcome.missing_keys + outcome.unexpected_keys:
+        raise ValueError(f"only the file or only {type(algorithm).__name__} has {abridged(wrong, 3)}")
 
 
 def cpu_copy(weights: dict[str, Any]) -> dict[str, Any]:

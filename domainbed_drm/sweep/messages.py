@@ -1,5 +1,6 @@
 """What a pool and its workers tell each other."""
 
+import sys
 from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
@@ -44,11 +45,19 @@ def pack_classes(classes: Mapping[tuple[str, str], type]) -> bytes:
     """A worker can't import a script's or a notebook's classes, so their code goes to it through its pipe."""
     import cloudpickle
 
+    # Also from a module that the worker could import: its file may not be what this process has in memory.
+    names = {cls.__module__ for cls in classes.values() if not cls.__module__.startswith("domainbed_drm.")}
+    modules = [sys.modules[name] for name in names if name in sys.modules]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
     try:
         return cloudpickle.dumps(classes)
     except Exception as error:
-        names = abridged([name for _, name in classes])
+        listed = abridged([name for _, name in classes])
         raise InputError(
-            f"{names} can't be sent to the workers ({describe(error)}). Let the class refer to no open file, lock or "
+            f"{listed} can't be sent to the workers ({describe(error)}). Let the class refer to no open file, lock or "
             "connection, or put it in a plugin file"
         ) from error
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)

@@ -31,7 +31,7 @@ def run_checks(cls: type, hparams: Mapping[str, Any] | None = None) -> Verdicts:
         "finite losses": partial(_check_losses, bench),
         "learns an easy task": partial(_check_learning, bench),
         "predict changes no state": partial(_check_predict, bench),
-        "repeats under a seed": partial(bench.check_repeating, 6),
+        "repeats under a seed": partial(bench.check_repeating, 13),
     }
     if trainable(cls).RESUMABLE:
         checks["resumes exactly"] = partial(bench.check_resuming, 13, stops=(5, 9))
@@ -40,7 +40,7 @@ def run_checks(cls: type, hparams: Mapping[str, Any] | None = None) -> Verdicts:
 
 def _check_shapes(bench: Bench) -> None:
     for domains in (DOMAINS, 1):  # leave-one-out on three domains leaves one source
-        trial = Trial(bench, 10, domains).train(1)
+        trial = Trial(bench, _MOST_STEPS, domains).train(1)
         (metrics,) = trial.metrics
         require(isinstance(metrics, dict), f"update must return a dict, not {type(metrics).__name__}")
         for name, value in metrics.items():
@@ -66,7 +66,7 @@ def _whole_split_variants(trial: Trial, prediction: Prediction) -> dict[str, Ten
 
 
 def _check_losses(bench: Bench) -> None:
-    trial = Trial(bench, 10).train(10)
+    trial = Trial(bench, _MOST_STEPS).train(10)
     for step, metrics in enumerate(trial.metrics):
         for name, value in metrics.items():
             require(torch.as_tensor(value).isfinite(), f"{name} is {value} at step {step}")
@@ -85,7 +85,7 @@ def _check_learning(bench: Bench) -> None:
 
 
 def _check_predict(bench: Bench) -> None:
-    trial = Trial(bench, 10).train(3)
+    trial = Trial(bench, _MOST_STEPS).train(3)
 
     def weights() -> dict[str, int]:
         return {name: checksum(parameter) for name, parameter in trial.algorithm.named_parameters()}

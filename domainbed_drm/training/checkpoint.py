@@ -42,7 +42,7 @@ def load_checkpoint(path: Path, run: str, parts: Mapping[str, Stateful]) -> None
     except (KeyError, TypeError, ValueError, RuntimeError, AttributeError) as error:
         if is_machine_fault(error):  # the file must stay
             raise
-        raise Unreadable(f"it doesn't fit the algorithm: {describe(error)}") from error
+        raise Unreadable(f"it doesn't fit this run: {describe(error)}") from error
 
 
 def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:

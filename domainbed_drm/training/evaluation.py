@@ -70,6 +70,7 @@ class Evaluation:
 class _Reader:
     spec: RunSpec
     loader: Loader
+    n_classes: int
     batch_size: int
     step: int
     stop: StopRequest = field(default_factory=StopRequest)
@@ -144,7 +145,7 @@ class Evaluator:
         return self.learner.steps_done == self.spec.steps
 
     def _reader(self) -> _Reader:
-        return _Reader(self.spec, self.loader, self.batch_size, self.learner.steps_done - 1)
+        return _Reader(self.spec, self.loader, len(self.data.classes), self.batch_size, self.learner.steps_done - 1)
 
     def _calibrate(self, model: Trainable) -> None:
         reader = self._reader()

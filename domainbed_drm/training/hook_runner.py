@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import nn
 
 from domainbed_drm.algorithms.base import Predictor
@@ -14,7 +15,7 @@ from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.records import Record
 from domainbed_drm.core.seeding import seed_hash
 from domainbed_drm.hooks.base import Hook
-from domainbed_drm.runtime.fingerprints import differences, fingerprints, lost_since
+from domainbed_drm.runtime.fingerprints import checksum, differences, fingerprints, lost_since
 from domainbed_drm.runtime.module_state import capture, device_of, restore
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.runtime.run_view import RunView
@@ -32,7 +33,10 @@ class HookRunner:
         self._before_models: dict[str, Any] | None = None
         for name, cls in classes.items():
             with self._apart(name, "init"):
-                self.hooks[name] = cls(view.algorithm, copy.deepcopy(hparams)).to(device_of(view.algorithm))
+                hook = cls(view.algorithm, copy.deepcopy(hparams))
+                if "training" not in vars(hook):
+                    raise InputError(f"{cls.__name__}.__init__ must call super().__init__(algorithm, hparams)")
+                self.hooks[name] = hook.to(device_of(view.algorithm))
 
     def after_step(self, *, is_before_record: bool) -> None:
         thorough = is_before_record or self.view.step <= _FIRST_STEPS or self.view.step % _PRIME_INTERVAL == 0
@@ -45,7 +49,7 @@ class HookRunner:
         offered: list[tuple[str, Predictor]] = []
         for name, hook in self.hooks.items():
             with self._apart(name, "models"):
-                offered += hook.models().items()
+                offered += (hook.models() or {}).items()
         return offered
 
     def on_record(self, record: Record) -> None:
@@ -59,11 +63,13 @@ class HookRunner:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, hook in self.hooks.items():
+            _remake_copies(hook, state[name], self.view.algorithm)
             restore(hook, state[name])
             self.lost += [f"{name}.{path}" for path in lost_since(state[name]["fingerprints"], hook)]
 
     def _captured(self, hook: Hook) -> dict[str, Any]:
-        state = capture(hook) | {"fingerprints": fingerprints(hook)}
+        kinds = {path: type(module).__name__ for path, module in hook.named_modules()}
+        state: dict[str, Any] = capture(hook) | {"fingerprints": fingerprints(hook), "kinds": kinds}
         if vars(hook).get("algorithm") is self.view.algorithm:  # the learner saves it
             del state["attributes"]["algorithm"], state["fingerprints"]["algorithm"]
         return state
@@ -87,7 +93,27 @@ class HookRunner:
             )
 
 
+def _remake_copies(hook: Hook, state: Mapping[str, Any], algorithm: nn.Module) -> None:
+    """A hook may have copied the algorithm, or a part of it, in mid-run. A new hook has no such submodule yet."""
+    for path, kind in state["kinds"].items():
+        if path in dict(hook.named_modules()):
+            continue
+        saved = _shapes({key: value for key, value in state["model"].items() if key.startswith(f"{path}.")})
+        parts = (part for part in algorithm.modules() if type(part).__name__ == kind)
+        like = [part for part in parts if _shapes(part.state_dict(prefix=f"{path}.")) == saved]
+        if not like:
+            raise ValueError(f"{type(hook).__name__} must make its {path} in __init__ for it to be restored")
+        parent, _, name = path.rpartition(".")
+        setattr(hook.get_submodule(parent), name, copy.deepcopy(like[0]))
+
+
+def _shapes(weights: Mapping[str, Any]) -> dict[str, torch.Size]:
+    return {key: value.shape for key, value in weights.items() if isinstance(value, torch.Tensor)}
+
+
 def _edit_counts(algorithm: nn.Module) -> dict[str, int]:
     """torch counts each edit of a tensor in place, unless it goes through `.data`."""
     tensors = chain(algorithm.named_parameters(), algorithm.named_buffers())
-    return {name: hash((tensor._version, tensor.requires_grad)) for name, tensor in tensors}
+    counts = {name: hash((tensor._version, tensor.requires_grad)) for name, tensor in tensors}
+    optimizers = {name: value for name, value in vars(algorithm).items() if isinstance(value, torch.optim.Optimizer)}
+    return counts | {name: checksum(optimizer) for name, optimizer in optimizers.items()}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from domainbed_drm.adapters.base import Adapter
 from domainbed_drm.algorithms.base import Predictor, Trainable, entropy, evaluating
-from domainbed_drm.core.errors import InputError, abridged
+from domainbed_drm.core.errors import InputError, abridged, log
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.variants import Family, Variant
 from domainbed_drm.datasets.base import Batch
@@ -25,6 +25,8 @@ from domainbed_drm.training.splits import Split
 
 class SplitReader(Protocol):
     """A run's splits, at one step."""
+
+    n_classes: int
 
     def batches(self, split: Split, size: int | None = None, most: int | None = None) -> Iterator[Batch]: ...
 
@@ -93,9 +95,17 @@ class Scorer:
 
     def _score_with(self, predictor: Predictor, batches: Iterable[Batch]) -> Scores:
         scores, (name,) = Scores(), self.variants
+        is_finite: Any = True
         for x, y in batches:
-            scores.count({name: predictor.predict(x)}, y)
+            logits, wanted = predictor.predict(x), (len(y), self.reader.n_classes)
+            found = tuple(logits.shape) if isinstance(logits, Tensor) else logits
+            if found != wanted and (found, wanted[1]) != ((len(y), 1), 2):
+                raise InputError(f"predict of {name} must give logits of the shape {wanted}, and gave {found}")
+            scores.count({name: logits}, y)
             scores.samples += len(y)
+            is_finite = logits.isfinite().all() & is_finite
+        if not is_finite:
+            log.warning("some logits of %s aren't finite, so its accuracy there means nothing", name)
         return scores
 
 

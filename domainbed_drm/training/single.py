@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from domainbed_drm.core.console import progress_bar, say
-from domainbed_drm.core.errors import InputError, Unfinished, describe, kind_of
+from domainbed_drm.core.errors import InputError, Unfinished, describe, kind_of, log
 from domainbed_drm.core.files import check_writable, make_folder
 from domainbed_drm.core.locks import check_locking
-from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.plugins import load_plugins, plugin_digests
 from domainbed_drm.core.processes import StopRequest
 from domainbed_drm.core.records import read_records
 from domainbed_drm.core.run_folder import RunFolder
@@ -28,6 +28,10 @@ def train_here(spec: RunSpec, show: Callable[[str], None]) -> None:
     folder.refuse_other_run(spec.args())
     if folder.is_done():
         say(f"{folder.path} holds this run, finished.")
+        if (header := folder.header()) and sorted(header["plugins"].values()) != sorted(plugin_digests(spec).values()):
+            log.warning(
+                "it was made with a different version of a plugin or class. To redo it, use another --output_dir"
+            )
     else:
         with side_stream(0), Run(spec, check_images=True) as run:  # the caller's random streams stay as they are
             _train(run, show)

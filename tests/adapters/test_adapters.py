@@ -1,8 +1,11 @@
+import math
+
 import pytest
 import torch
 
 from domainbed_drm import Adapter, register_adapter
 from domainbed_drm.adapters.t3a import T3A
+from domainbed_drm.core.errors import InputError
 from domainbed_drm.datasets import get_dataset_class
 from domainbed_drm.testing import Unfit, check_adapter
 from domainbed_drm.training.splits import split_domain
@@ -120,3 +123,12 @@ class Inverts(Adapter):
 def test_each_check_catches_its_fault(cls, check):
     with pytest.raises(Unfit, match=f"\n  {check}"):
         check_adapter(cls)
+
+
+def test_meaningless_output_is_not_scored_without_a_word(caplog):
+    register_adapter("features")(type("Features", (Adapter,), {"predict": lambda self, x: self.model.featurizer(x)}))
+    register_adapter("nan")(type("Nan", (Adapter,), {"predict": lambda self, x: self.model.predict(x) * math.nan}))
+    with pytest.raises(InputError, match=r"predict of features must give logits of the shape \(3, 2\)"):
+        train("features", adapters=("features",))
+    train("nan", adapters=("nan",), steps=1)
+    assert "some logits of nan aren't finite" in caplog.text

@@ -15,7 +15,7 @@ from domainbed_drm.core.catalogue import LAYOUTS
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.datasets import get_dataset_class
 from domainbed_drm.training.loader import Loader
-from helpers import StopAt, children, make_images, outcome, records, train
+from helpers import children, in_pieces, make_images, outcome, records, train
 
 TO_INPUT = [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
 PACS = {
@@ -78,9 +78,7 @@ def test_other_layouts_get_a_message(domains, classes, cause):
 
 def test_results_depend_neither_on_the_pool_nor_on_stops_nor_on_eval(pacs):
     train("inline", loader_workers=0, **PACS)
-    stops = 0
-    while not train("pool", StopAt(11), loader_workers=3, **PACS):
-        stops += 1
+    stops = in_pieces("pool", 11, loader_workers=3, **PACS)
     assert stops >= 2
     assert outcome("inline") == outcome("pool")
     train("all", loader_workers=1, eval="all", **PACS)

@@ -13,7 +13,7 @@ from domainbed_drm.algorithms import ERM
 from domainbed_drm.datasets import get_dataset_class
 from domainbed_drm.testing import Unfit, check_hook
 from domainbed_drm.training.splits import split_domain
-from helpers import ROOT, StopAt, outcome, records, same_tensors, train, weights
+from helpers import ROOT, StopAt, in_pieces, outcome, records, same_tensors, train, weights
 
 DIGITS = {"dataset": "ColoredDigits", "steps": 12, "checkpoint_freq": 4}
 
@@ -77,9 +77,7 @@ def test_a_hook_changes_none_of_the_algorithms_numbers_and_resumes(algorithm):
     plain, whole = records("plain")[-1], records("whole")[-1]
     assert whole["variants"] == plain["variants"] | {"sma": whole["variants"]["sma"]}
 
-    stops = 0
-    while not train("pieces", StopAt(47), algorithm=algorithm, **hooked, **DIGITS):
-        stops += 1
+    stops = in_pieces("pieces", 47, algorithm=algorithm, **hooked, **DIGITS)
     assert stops >= 2 and outcome("pieces") == outcome("whole")
     assert same_tensors(weights("pieces", "model_best+sma.pkl"), weights("whole", "model_best+sma.pkl"))
 
@@ -113,7 +111,7 @@ def test_what_a_hook_sees():
         lambda run: run.step == 24 and run.algorithm.featurizer.requires_grad_(False),
         lambda run: run.algorithm.optimizer.state.clear(),
         lambda run: run.step == 22 and run.algorithm.classifier.bias.detach().add_(1),
-        lambda run: run.algorithm.optimizer.param_groups[0].update(lr=1),
+        lambda run: run.step == 23 and run.algorithm.optimizer.param_groups[0].update(lr=1),
     ],
 )
 def test_a_hook_that_edits_the_algorithm_is_stopped(edit):
@@ -222,8 +220,7 @@ def test_a_stop_within_an_evaluation_repeats_nothing_and_a_list_may_grow(caplog)
             return {"summed": model}
 
     train("whole", hooks=("segments",))
-    while not train("pieces", StopAt(15), hooks=("segments",)):
-        pass
+    in_pieces("pieces", 15, hooks=("segments",))
     assert same_tensors(weights("whole", "model+summed.pkl"), weights("pieces", "model+summed.pkl"))
     assert Path("pieces/out.txt").read_text().count("Resuming") >= 3 and not caplog.text
 
@@ -233,3 +230,24 @@ def test_a_resume_that_loses_a_hooks_state_says_so(caplog):
     train("run", StopAt(9), hooks=("counts",))
     train("run", hooks=("counts",))
     assert "resumes without its counts.count" in caplog.text
+
+
+def test_copies_that_are_made_in_mid_run_resume(caplog):
+    @register_hook("late")
+    class Late(Hook):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.average, self.segments = None, nn.ModuleList()
+
+        def after_step(self, run):
+            self.segments.append(copy.deepcopy(run.algorithm.classifier))
+            self.average = self.average or copy.deepcopy(run.algorithm)
+            self.average.classifier.weight.data = torch.stack([head.weight for head in self.segments]).mean(0).detach()
+
+        def models(self):
+            return {"late": self.average}
+
+    train("whole", hooks=("late",))
+    in_pieces("pieces", 15, hooks=("late",))
+    assert same_tensors(weights("whole", "model+late.pkl"), weights("pieces", "model+late.pkl"))
+    assert "Resuming" in Path("pieces/out.txt").read_text() and not caplog.text

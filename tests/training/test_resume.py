@@ -17,6 +17,7 @@ from helpers import (
     StopAt,
     children,
     finish,
+    in_pieces,
     is_alive,
     outcome,
     records,
@@ -33,13 +34,6 @@ EARLY = {"irm_penalty_anneal_iters": 3, "vrex_penalty_anneal_iters": 3, "mlp_dro
 
 def same_run(a, b):
     return outcome(a) == outcome(b) and same_tensors(weights(a), weights(b))
-
-
-def in_pieces(folder, looks, **options):
-    stops = 0
-    while not train(folder, StopAt(looks), **options):
-        stops += 1
-    return stops
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS.builtins)

@@ -16,14 +16,12 @@ from domainbed_drm.testing import Unfit, check_algorithm
 from domainbed_drm.testing.algorithm import run_checks
 from domainbed_drm.training import kept
 from domainbed_drm.training.splits import split_domain
-from helpers import StopAt, build, outcome, records, same_tensors, train, weights
+from helpers import StopAt, build, in_pieces, outcome, records, same_tensors, train, weights
 
 
 def resumes_exactly(algorithm, **options):
     train("whole", algorithm=algorithm, steps=9, **options)
-    stops = 0
-    while not train("pieces", StopAt(8), algorithm=algorithm, steps=9, **options):
-        stops += 1
+    stops = in_pieces("pieces", 8, algorithm=algorithm, steps=9, **options)
     assert stops >= 3 and "Resuming after" in Path("pieces/out.txt").read_text()
     return outcome("whole") == outcome("pieces") and same_tensors(weights("whole"), weights("pieces"))
 

@@ -25,7 +25,7 @@ from domainbed_drm.datasets.images import domain as images
 from domainbed_drm.datasets.images.augmentation import Augmentation
 from domainbed_drm.training.cached_domains import attach_pixels
 from domainbed_drm.training.loader import Loader
-from helpers import MLP, ROOT, StopAt, make_images, outcome, records, same_tensors, train, weights
+from helpers import MLP, ROOT, in_pieces, make_images, outcome, records, same_tensors, train, weights
 
 OWN = {"dataset": "folder:data", "loader_workers": 0}
 SMALL = {"backbone": "mlp", "batch_size": 2, "image_size": 28}
@@ -130,8 +130,7 @@ def test_batched_augmentation_is_recorded_and_resumes_with_or_without_the_cache(
     make_images("data", count=5)
     batched = SMALL | {"batched_augmentation": True}
     train("cached", hparams=batched, **OWN)
-    while not train("pieces", StopAt(9), hparams=batched, dataset="folder:data", loader_workers=2, image_cache_gb=0):
-        pass
+    in_pieces("pieces", 9, hparams=batched, dataset="folder:data", loader_workers=2, image_cache_gb=0)
     train("plain", hparams=SMALL | {"data_augmentation": False}, **OWN)
     assert outcome("cached") == outcome("pieces")
     assert records("cached")[0]["loss"] != records("plain")[0]["loss"]
@@ -190,8 +189,7 @@ def test_a_compiled_graph_serves_later_jobs_and_resumes():
     train("eager", algorithm="DRM")
     train("compiled", algorithm="DRM", compile=True)
     graphs = counters["stats"]["unique_graphs"]
-    while not train("pieces", StopAt(12), algorithm="DRM", compile=True):
-        pass
+    in_pieces("pieces", 12, algorithm="DRM", compile=True)
     assert counters["stats"]["unique_graphs"] == graphs > 0
     assert outcome("pieces") == outcome("compiled") and records("compiled")[0]["compiled"]
     assert [r["loss"] for r in records("compiled")] == pytest.approx([r["loss"] for r in records("eager")], abs=1e-4)
