@@ -1,15 +1,21 @@
-"""Rebuild every table and figure of this folder from its packed records: python results/rebuild.py [PACK ...]"""
+"""python results/rebuild.py [PACK ...]
 
+Builds every table and figure of the packs into results/built/, and renews those that the two READMEs show.
+"""
+
+import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 from tabulate import tabulate
 
-from domainbed_drm.core.errors import log
+from domainbed_drm.core.errors import InputError, log
 from domainbed_drm.results.bootstrap import bootstrap_interval
 from domainbed_drm.results.collect import render
 from domainbed_drm.results.experiments import Experiment, group_runs
@@ -17,16 +23,20 @@ from domainbed_drm.results.figures import draw_figures
 from domainbed_drm.results.figures.heads import by_domain_and_head, prediction_entropy
 from domainbed_drm.results.loading import load_runs
 from domainbed_drm.results.plotting import save_figure
+from domainbed_drm.results.rendering import as_markdown
 from domainbed_drm.results.report import Request
 from domainbed_drm.results.rows import Row, rows_of
 from domainbed_drm.results.tables import TABLES
 
 HERE = Path(__file__).parent
+READMES = (HERE.parent / "README.md", HERE / "README.md")
+# In a README, a table stands between two such comments, and comes from the pack that the first names.
+_SHOWN_TABLE = re.compile(r"<!-- (\w+) of (\w+) -->\n(.*?)<!-- end -->", re.DOTALL)
 USUAL = Request(rules=["training_domain", "oracle"], quoted=True)
 # By file name: the table, and what it is asked for.
 FILES = {
     f"{table}.md": (table, USUAL)
-    for table in ("benchmark", "train_test", "selectors", "complexity", "hparams", "compare")
+    for table in ("benchmark", "summary", "train_test", "selectors", "mixture", "complexity", "hparams", "compare")
 } | {
     "compare.csv": ("compare", USUAL),
     "compare_irm.md": ("compare", replace(USUAL, baseline="IRM")),
@@ -39,21 +49,32 @@ FILES = {
 }
 
 
+@cache
 def experiments_in(pack: Path) -> list[Experiment]:
     return group_runs(*load_runs([pack], details=True), include_incomplete=False)
 
 
 def tables(experiments: Sequence[Experiment]) -> Iterator[tuple[str, str]]:
     """Each file's name and text."""
-    by_name = {experiment.algorithm: experiment for experiment in experiments}
     for name, (table, request) in FILES.items():
-        if table != "compare" or (request.baseline in by_name and len(by_name) > 1):
-            yield (
-                name,
-                render([TABLES[table](experiments, request)], "csv" if name.endswith("csv") else "markdown") + "\n",
-            )
+        with suppress(InputError):  # the pack lacks that baseline, or a mixture
+            report = TABLES[table](experiments, request)
+            yield name, render([report], "csv" if name.endswith("csv") else "markdown") + "\n"
+    by_name = {experiment.algorithm: experiment for experiment in experiments}
     if by_name.keys() >= {"ERM", "DRM"}:
         yield "entropy.md", entropy_table(by_name["ERM"], by_name["DRM"])
+
+
+def with_fresh_tables(text: str) -> str:
+    """A README's text. Its tables are under training-domain selection, and come without their titles and notes."""
+
+    def fresh(found: re.Match[str]) -> str:
+        name, pack, _ = found.groups()
+        table = TABLES[name](experiments_in(HERE / f"{pack}.pack"), Request(["training_domain"])).tables[0]
+        _, grid = as_markdown([replace(table, notes=[])]).split("\n\n")
+        return f"<!-- {name} of {pack} -->\n\n{grid}\n\n<!-- end -->"
+
+    return _SHOWN_TABLE.sub(fresh, text)
 
 
 def entropy_table(erm: Experiment, drm: Experiment) -> str:
@@ -91,13 +112,17 @@ def _with_interval(values: Sequence[float]) -> str:
 def main() -> None:
     log.setLevel("ERROR")  # the tables carry their own notes
     for pack in [*map(Path, sys.argv[1:])] or sorted(HERE.glob("*.pack")):
-        folder, experiments = pack.with_suffix(""), experiments_in(pack)
-        (folder / "figures").mkdir(parents=True, exist_ok=True)
+        folder, experiments = HERE / "built" / pack.stem, experiments_in(pack)
+        folder.mkdir(parents=True, exist_ok=True)
         for name, text in tables(experiments):
             (folder / name).write_text(text, encoding="utf-8")
         for figure in draw_figures(experiments, USUAL.rules):
-            save_figure(figure, folder / "figures")
+            save_figure(figure, folder)
+            if (shown := HERE / "figures" / f"{pack.stem}_{figure.name}.png").exists():
+                shown.write_bytes(figure.image("png"))
         print(f"Rebuilt {folder}", file=sys.stderr)
+    for readme in READMES:
+        readme.write_text(with_fresh_tables(readme.read_text("utf-8")), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -94,3 +94,14 @@ def test_the_released_flags_remain(cli, capfd, command):
     with pytest.raises(SystemExit):
         cli(*command.split(), "--help")
     assert set(re.findall(r"--\w+", capfd.readouterr().out)) >= set(INTERFACE["flags"][command].split())
+
+
+def test_a_sweep_and_a_model_of_version_2(cli):
+    shutil.copytree(ROOT / "tests/stored/2", ".", dirs_exist_ok=True)
+    finished, interrupted = "out/0a7c97ac4e157b6480304322c95cb084", "out/bd78e5b6403cddf1d6ec5e97e486189d"
+    cli("sweep", "launch", "--recipe", "recipe.toml", "--plugin", ROOT / "datasets/rotated_moons.py", "--workers", 1)
+    assert "Resuming after 5 steps" in Path(interrupted, "out.txt").read_text()
+    assert [record["loss"] for record in records(interrupted)] == pytest.approx([0.671193, 0.49696, 0.360955], abs=1e-4)
+    assert records(interrupted)[-1]["variants"]["sma"]["env1_in_acc"] == pytest.approx(0.825, abs=0.003)
+    weights, r2 = load_model(finished).adapt(torch.cartesian_prod(*[torch.linspace(-1, 1, 9)] * 2))
+    assert [*weights.tolist(), r2] == pytest.approx([0.4984, 0.5016, 0.0115], abs=2e-4)

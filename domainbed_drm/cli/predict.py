@@ -78,6 +78,9 @@ def predict(argv: Sequence[str]) -> int:
             weights, r2 = model.adapt((x for _, x in batches(unlabelled, "Adapting")), options.variant or "mix")
             named = ", ".join(f"{name} {weight:.2f}" for name, weight in zip(heads, weights.tolist(), strict=False))
             note("adapted to %s. Weights: %s. R² = %.2f.", counted(len(unlabelled), "image"), named, r2)
+        elif model.choice.gamma == 0:
+            if wanted.keys() & {"drm_selector", "drm_scope"}:
+                note("at γ = 0 all heads weigh alike, so a selector and a scope have no effect; see --gamma")
         elif model.choice.scope == "batch":
             note(
                 "Transductive: each run of %d images chooses together, so they should be a mixed sample of one domain.",

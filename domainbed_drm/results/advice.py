@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from domainbed_drm.core.errors import InputError, abridged
-from domainbed_drm.core.variants import LOW_R2
+from domainbed_drm.core.variants import LOW_R2, Family
 from domainbed_drm.results.bootstrap import ENOUGH_TRIALS
 from domainbed_drm.results.cells import Difference, test_accuracy
 from domainbed_drm.results.escaping import one_line
@@ -32,18 +32,16 @@ class Evidence(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        if _is_clear(self.average):
-            return "yes"
-        _, high = self.average.interval or (0, math.inf)
-        return "no" if high < WORTHWHILE else "unclear"
+        return _verdict_on(self.average)
 
 
 def evidence_in(erm: Experiment, drm: Experiment) -> Evidence:
     baseline = rows_of(erm, _RULE)[0]
     mixed = next(row for row in mixture_rows(rows_of(drm, _RULE)) if row.described.recommended)
     *gains, average = differences_of(mixed, baseline, test_accuracy)
+    pooled = next(row for row in rows_of(drm, _RULE) if row.described.family == Family.ENSEMBLE)
     # On its own source a mixture is that source's head.
-    own_head_gain = differences_of(mixed, rows_of(drm, _RULE)[0], partial(Selected.on_sources, part=OUT))[-1]
+    own_head_gain = differences_of(mixed, pooled, partial(Selected.on_sources, part=OUT))[-1]
     fits = [fitted_mixture(mixed, target) for target in range(len(drm.domains))]
     if not (average and own_head_gain):
         raise InputError("no trial has finished runs of both algorithms for every domain")
@@ -60,34 +58,42 @@ def advice(dataset: str, evidence: Evidence, commands: Mapping[str, str]) -> str
     answers = {
         "yes": "Yes. It gains {} points over ERM, averaged over the held-out domains.",
         "no": f"No. It gains {{}} points over ERM, where {WORTHWHILE:g} would be worth having.",
-        "unclear": "Unclear. It gains {} points over ERM, which may be chance.",
+        "unclear": "Unclear. It gains {} points over ERM, which may or may not be worth having.",
     }
     next_steps = {
         "yes": "confirm it with a search of hyperparameters, and deploy with predict --adapt_to",
         "no": "stay with ERM, and try weight averaging and test-time templates",
         "unclear": "run more trials",
     }
+    differently = {"yes": "Yes", "no": "Little or not at all", "unclear": "Perhaps"}
+    if evidence.average.diverged:
+        answers["unclear"] = "Unclear. It gains {} points over ERM, but a loss diverged; try a lower lr in --hparams."
     own = evidence.own_head_gain
     rows = [[one_line(domain), _points(gain), f"{evidence.r2[domain]:.2f}"] for domain, gain in evidence.gains.items()]
     poor = [one_line(domain) for domain, r2 in evidence.r2.items() if r2 < LOW_R2]
     fit = f"It fits poorly (below {LOW_R2}) for {abridged(poor, 8)}." if poor else "It fits every domain well."
     paragraphs = [
         f"Will DRM help on {one_line(dataset)}? " + answers[evidence.verdict].format(_points(evidence.average)),
-        f"Do the domains label alike inputs differently? {'Yes' if _is_clear(own) else 'Little or not at all'}: on its "
+        f"Do the domains label alike inputs differently? {differently[_verdict_on(own)]}: on its "
         f"own domain, a domain's own classifier gains {_points(own)} points over one that all domains share.",
         tabulate(rows, ["Held-out domain", "Gain over ERM", "Fit (R2)"], disable_numparse=True),
         "The gain is that of DRM_Residual with mix, which fits a mixture of the other domains to the held-out domain's "
         f"unlabelled inputs. The fit says how much of that domain the mixture explains, from 0 to 1. {fit}",
         f"Brackets are 95% bootstrap intervals over {own.n_trials} trials, and with fewer than {ENOUGH_TRIALS} they "
-        "are somewhat too narrow. The runs were short, and had default hyperparameters.",
+        "are somewhat too narrow. The runs were short, and had no search of hyperparameters.",
         f"Next, {next_steps[evidence.verdict]}:",
     ]
     wrapped = [text if "\n" in text else textwrap.fill(text, 110, break_on_hyphens=False) for text in paragraphs]
     return "\n\n".join([*wrapped, f"    {commands[evidence.verdict]}"])
 
 
-def _is_clear(gain: Difference) -> bool:
-    return gain.mean >= WORTHWHILE and gain.interval is not None and gain.interval[0] > 0
+def _verdict_on(gain: Difference) -> str:
+    if gain.diverged or gain.interval is None:
+        return "unclear"
+    low, high = gain.interval
+    if gain.mean >= WORTHWHILE and low > 0:
+        return "yes"
+    return "no" if high < WORTHWHILE else "unclear"
 
 
 def _points(gain: Difference) -> str:

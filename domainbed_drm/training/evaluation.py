@@ -55,6 +55,7 @@ class Interrupted(Exception):
 class Evaluation:
     fields: Record = field(default_factory=lambda: {"variants": {}, "diagnostics": {}})
     improved: dict[str, float] = field(default_factory=dict)  # the variants at their best validation so far
+    recommended: list[str] = field(default_factory=list)
 
     def add(self, split: Split, scores: Scores) -> None:
         for variant, accuracy in scores.accuracies().items():
@@ -115,6 +116,7 @@ class Evaluator:
         described = [variant for scorer in scorers for variant in scorer.variants.values()]
         scored = {"", *evaluation.fields["variants"]}
         evaluation.fields["variant_info"] = [v.stored() for v in described if v.name in scored or v.picks_from]
+        evaluation.recommended = [variant.name for variant in described if variant.recommended]
         if scorers[0].same_as:
             evaluation.fields["predict_variant"] = scorers[0].same_as
         if self._is_last_step:

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from domainbed_drm.runtime.module_state import cpu_copy, load_weights
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.runtime.tensor_files import Unreadable, load_tensors, save_tensors
 from domainbed_drm.training.data import RunData
+from domainbed_drm.training.evaluation import Evaluation
 
 
 class ModelKeeper:
@@ -44,7 +45,7 @@ class ModelKeeper:
             "backbone_digest": data.frozen.digest if data.frozen else "",
         }
 
-    def after_record(self, step: int, models: Mapping[str, Any], improved: Iterable[str]) -> None:
+    def after_record(self, step: int, models: Mapping[str, Any], evaluation: Evaluation) -> None:
         """`models` is by variant, with the algorithm under the empty name."""
         spec, is_last = self.spec, step == self.spec.steps - 1
         if spec.skip_model_save:
@@ -52,12 +53,15 @@ class ModelKeeper:
         for name, model in models.items():
             if type(model) is not type(models[""]):
                 continue
-            if spec.save_best_model and name in improved:
+            if spec.save_best_model and name in evaluation.improved:
                 self.best[name] = _snapshot(step, model)
             if spec.save_model_every_checkpoint:
                 self._write(f"model_step{step}", name, _snapshot(step, model))
             if is_last:
                 self._write("model", name, _snapshot(step, model))
+        for name in evaluation.recommended:  # it has a best step of its own, and that is what the tables score
+            if spec.save_best_model and name in evaluation.improved:
+                self.best[name] = _snapshot(step, models[""])
         for name, snapshot in self.best.items() if is_last else ():
             self._write("model_best", name, snapshot)
 

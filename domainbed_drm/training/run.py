@@ -119,7 +119,7 @@ class Run:
         metrics, seconds = self.meter.take_means()
         health = {"diverged": self.meter.diverged, "mem_gb": peak_memory_gb(self.device)}
         record = self.recorder.write(steps_done, seconds, metrics | evaluation.fields | health)
-        self.models.after_record(record["step"], {"": self.algorithm} | dict(models), evaluation.improved)
+        self.models.after_record(record["step"], {"": self.algorithm} | dict(models), evaluation)
         self.hooks.on_record(record)
         self.meter.lap(of_steps=False)
         self.folder.write_progress(steps_done, self.meter.total_seconds)

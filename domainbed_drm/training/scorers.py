@@ -127,7 +127,10 @@ class AdapterScorer(Scorer):
     def __init__(self, reader: SplitReader, name: str, cls: type[Adapter], algorithm: Trainable, hparams: Hparams):
         super().__init__(reader, [Variant(name, Family.ADAPTER, transductive=True, shown=True)])
         self.cls, self.algorithm, self.hparams = cls, algorithm, hparams
-        self._before = fingerprints(algorithm)
+
+    def validate(self, splits: Sequence[Split]) -> list[Scores]:
+        self._before = fingerprints(self.algorithm)  # not earlier: the algorithm may have observed the validation data
+        return super().validate(splits)
 
     def score(self, split: Split) -> Scores:
         batches = partial(self.reader.batches, split, self.cls.BATCH_SIZE)
@@ -192,9 +195,11 @@ class AlgorithmScorer(Scorer):
                 own_entropy = entropy(as_class_logits(prediction.logits[None], len(y))[0])
                 for name, values in ({"entropy": own_entropy} | prediction.diagnostics).items():
                     scores.sums[name] = scores.sums.get(name, 0) + values.double().sum()
-                if prediction.kept is not None:
+                if prediction.kept is not None and len(prediction.kept) == len(y):
                     kept.append(prediction.kept)
                     labels.append(y)
+                elif prediction.kept is not None:  # as in a subclass whose infer changes the batch
+                    log.warning("whole-split variants are left out, since Prediction.kept lacks a row for each sample")
                 self.same_as = prediction.same_as
         return scores, labels
 

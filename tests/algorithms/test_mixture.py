@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from domainbed_drm import InputError, load_model, register_dataset
 from domainbed_drm.algorithms.drm.mixture import fit_mixture, source_moments
+from domainbed_drm.algorithms.drm.model import DRM
+from domainbed_drm.core.registry import register_algorithm
 from domainbed_drm.datasets import ColoredDigits, get_dataset_class
 from domainbed_drm.training.splits import split_domain
 from helpers import ROOT, SHAPE, build, make_images, minibatches, records, same_tensors, train, weights
@@ -183,7 +186,16 @@ def test_a_model_without_moments_and_a_poor_fit_say_so(caplog):
         load_model("run/model+sma.pkl").adapt(torch.zeros(4, *SHAPE))
     with pytest.raises(InputError, match="at least one input"):
         load_model("run").adapt([])
-    assert load_model("run").adapt(torch.ones(99, *SHAPE)).r2 < 0.5 and "expect no gain" in caplog.text
+    assert load_model("run").adapt(torch.ones(99, *SHAPE)).r2 < 0.5 and "low R²" in caplog.text
+    load_model("run").adapt(torch.cat([torch.rand(3, *SHAPE), torch.full((90, *SHAPE), math.nan)]))
+    assert "only 3 usable inputs" in caplog.text
+    for mistake in (None, torch.rand(SHAPE), (torch.rand(4, *SHAPE), torch.ones(4))):
+        with pytest.raises(InputError, match="adapt takes a tensor"):
+            load_model("run").adapt(mistake)
+    tuned = load_model("run")
+    next(tuned.featurizer.parameters()).data *= 1.1
+    with pytest.raises(InputError, match="no moments of its sources"):
+        tuned.adapt(torch.rand(99, *SHAPE))
 
 
 def test_predict_adapts_to_a_folder(cli, refused):
@@ -204,3 +216,26 @@ def test_predict_adapts_to_a_folder(cli, refused):
     assert "no selector" in refused(
         "predict", "--model", "DRM_Residual", "--adapt_to", "data/a", "--gamma", 1, "data/a"
     )
+
+
+def test_the_best_model_for_the_mixture_is_the_one_that_the_table_scores(cli):
+    train("run", algorithm="DRM_Residual", save_best_model=True, **DIGITS)
+    rows = cli("collect_results", "--input_dir", "run", "--selection", "training_domain", "--format", "csv").rows
+    model, (x, y) = load_model("run/model_best+mix.pkl"), held_out_digits()
+    model.adapt(x)
+    accuracy = (model.predict(x).argmax(1) == y).float().mean().item()
+    assert [float(row["mean"]) for row in rows if row["variant"] == "mix"] == pytest.approx([100 * accuracy], abs=0.1)
+
+
+def test_a_subclass_that_changes_the_batch_and_a_model_past_the_limit_run_without_a_mixture(monkeypatch, caplog):
+    @register_algorithm
+    class Doubled(DRM):
+        def infer(self, x):
+            both = super().infer(torch.cat([x, x.flip(-1)]))
+            return replace(both, logits=both.logits[: len(x)], variants={}, diagnostics={})
+
+    train("doubled", algorithm="Doubled", steps=1)
+    monkeypatch.setattr("domainbed_drm.algorithms.drm.mixing.MOST_LOGITS", 3)
+    train("wide", algorithm="DRM", steps=1)
+    assert "lacks a row" in caplog.text and "the limit is 3" in caplog.text
+    assert "mix" not in records("doubled")[0]["variants"] | records("wide")[0]["variants"]

@@ -1,5 +1,6 @@
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -51,6 +52,7 @@ def test_the_answer_follows_what_is_measured(cli):
 def test_a_gain_must_be_both_sure_and_worth_having(mean, interval, verdict):
     gain = Difference(mean, None, 5, interval=interval)
     assert Evidence(gain, {}, gain, {}).verdict == verdict
+    assert Evidence(gain, {}, replace(gain, diverged=True), {}).verdict == "unclear"
 
 
 def test_two_domains_are_too_few(refused):

@@ -1,8 +1,11 @@
-"""The committed results are those of the committed records, and the figures that we cite are those of the results."""
+"""The figures that the READMEs give are those of the packed records."""
 
 import csv
+import hashlib
+import json
 import re
 import runpy
+from itertools import chain, product
 
 import pytest
 
@@ -12,46 +15,58 @@ RESULTS = ROOT / "results"
 INTERVAL = r"[+-]\d+\.\d+ \[[+-]\d+\.\d+, [+-]\d+\.\d+\]"
 
 
-def text_of(path):
-    return path.read_text("utf-8").replace("−", "-").replace(r"\[", "[").replace(r"\]", "]")
+@pytest.fixture(scope="module")
+def rebuild():
+    return runpy.run_path(str(RESULTS / "rebuild.py"))
 
 
-def first_row(path, title):
-    """The cells after `title` in the first table that has it."""
-    rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text_of(path).splitlines())
-    return next(row[1:] for row in rows if row[:1] == [title])
+@pytest.fixture(scope="module")
+def built(rebuild):
+    """Each table's text, by its pack and its file's name."""
+    return {pack.stem: dict(rebuild["tables"](rebuild["experiments_in"](pack))) for pack in RESULTS.glob("*.pack")}
 
 
-@pytest.mark.parametrize("name", ["colored_mnist_mlp", "colored_mnist_cnn_drm", "pacs_frozen"])
-def test_the_committed_tables_match_the_packed_records(name):
-    rebuild = runpy.run_path(str(RESULTS / "rebuild.py"))
-    built = dict(rebuild["tables"](rebuild["experiments_in"](RESULTS / f"{name}.pack")))
-    assert built == {file.name: file.read_text("utf-8") for file in (RESULTS / name).iterdir() if file.is_file()}
+def unescaped(text):
+    return text.replace("−", "-").replace(r"\[", "[").replace(r"\]", "]")
+
+
+@pytest.mark.parametrize("page", ["README.md", "results/README.md"])
+def test_the_shown_tables_are_those_of_the_packs(rebuild, page):
+    text = (ROOT / page).read_text("utf-8")
+    assert rebuild["with_fresh_tables"](text) == text
+    spoilt = text.replace("| ERM ", "| MRE ")
+    assert rebuild["with_fresh_tables"](spoilt) == text != spoilt
+
+
+def test_version_1_records_give_the_tables_that_the_first_release_gave(built):
+    released = json.loads((ROOT / "tests/stored/1/tables.json").read_text())
+    assert len(released) == 35
+    for path, digest in released.items():
+        pack, name = path.split("/")
+        assert hashlib.sha256(built[pack][name].encode()).hexdigest() == digest, path
 
 
 def test_the_packs_are_small():
     assert 0 < sum(pack.stat().st_size for pack in RESULTS.glob("*.pack")) < 20e6
 
 
-def test_each_interval_of_the_verdicts_is_in_a_table():
-    measured = {found for file in RESULTS.glob("*/*.md") for found in re.findall(INTERVAL, text_of(file))}
-    for file in RESULTS.glob("*/*.csv"):
-        for row in csv.DictReader(text_of(file).splitlines()):
-            for prefix in ("", "source_"):
+@pytest.mark.parametrize("page", ["README.md", "results/README.md"])
+def test_each_interval_that_the_text_cites_is_in_a_table(built, page):
+    measured = set()
+    for name, text in chain.from_iterable(tables.items() for tables in built.values()):
+        measured.update(re.findall(INTERVAL, unescaped(text)))
+        for row, prefix in product(csv.DictReader(text.splitlines()) if name.endswith("csv") else (), ("", "source_")):
+            if row["low"]:
                 numbers = (float(row[prefix + key]) for key in ("mean", "low", "high"))
                 measured.add("{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*numbers))
-    cited = set(re.findall(INTERVAL, text_of(RESULTS / "README.md")))
+    cited = set(re.findall(INTERVAL, unescaped((ROOT / page).read_text("utf-8"))))
     assert cited and not cited - measured
 
 
-@pytest.mark.parametrize(
-    ("shown", "title"),
-    [
-        *((name, name) for name in ("ERM", "IRM", "CORAL")),
-        ("DRM, by sample", "DRM (pem-sample)"),
-        ("DRM, by batch (transductive)", r"DRM (pem-batch) \*"),
-    ],
-)
-def test_the_headline_table_is_that_of_the_results(shown, title):
-    mnist, pacs = (first_row(RESULTS / name / "benchmark.md", title) for name in ("colored_mnist_mlp", "pacs_frozen"))
-    assert first_row(ROOT / "README.md", shown) == [*mnist, pacs[-1]]
+def test_the_table_of_the_cnn_is_that_of_its_pack(built):
+    rows = re.findall(r"^\| `(\S+-(?:sample|batch))` \|(.*)\|$", (RESULTS / "README.md").read_text("utf-8"), re.M)
+    assert len(rows) == 6
+    for variant, cells in rows:
+        lines = re.findall(rf"^\| {variant}(?: \\\*)? +\|(.*)", built["colored_mnist_cnn_drm"]["selectors.md"], re.M)
+        means = [cell.split()[0] for line in lines for cell in line.split("|")[:4]]
+        assert [cell.strip() for cell in cells.split("|")] == means

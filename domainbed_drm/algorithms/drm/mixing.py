@@ -11,11 +11,12 @@ from domainbed_drm.algorithms.base import SplitRule
 from domainbed_drm.algorithms.drm.mixture import COMPONENTS, Fit, SourceMoments, fit_mixture, source_moments
 from domainbed_drm.algorithms.drm.selectors import HeadLayout
 from domainbed_drm.algorithms.drm.weighting import combine
-from domainbed_drm.core.errors import InputError, log, unknown
+from domainbed_drm.core.errors import InputError, counted, log, unknown
 from domainbed_drm.core.variants import LOW_R2
-from domainbed_drm.runtime.fingerprints import checksum
 
 MIXTURES = {"mix": False, "mix-full": True}  # and whether each takes the full shift
+MOST_LOGITS = 4096  # heads × classes; the fit's memory grows with its square, and its time with its cube
+FEWEST_SAMPLES = 64
 
 
 class Mixture(NamedTuple):
@@ -25,29 +26,32 @@ class Mixture(NamedTuple):
 
 class HeadMixer(nn.Module):
     fixed: Tensor | None  # a weight for each head
-    heads_checksum: Tensor  # of the heads that the moments were taken with
+    model_checksum: Tensor  # of the weights that the moments were taken with
 
     def __init__(self, layout: HeadLayout, num_classes: int):
         super().__init__()
         self.layout = layout
         width = layout.num_heads * num_classes
+        self.is_on = width <= MOST_LOGITS
+        if not self.is_on:
+            log.warning("no mixture is scored: heads × classes is %d, and the limit is %d", width, MOST_LOGITS)
         shapes = [(width,), (width, COMPONENTS), (layout.num_domains, (COMPONENTS + 1) ** 2), ()]
         for name, shape in zip(SourceMoments._fields, shapes, strict=True):
             self.register_buffer(name, torch.zeros(shape, dtype=torch.double))
-        self.register_buffer("heads_checksum", torch.tensor(0))
+        self.register_buffer("model_checksum", torch.tensor(0))
         self.register_buffer("fixed", None)
 
-    def observe(self, sources: Sequence[Iterable[Tensor]], heads: nn.Module) -> None:
+    def observe(self, sources: Sequence[Iterable[Tensor]], model_checksum: int) -> None:
         for name, tensor in source_moments(sources)._asdict().items():
             setattr(self, name, tensor)
-        self.heads_checksum.fill_(checksum(list(heads.parameters())))
+        self.model_checksum.fill_(model_checksum)
 
     def rule(self, logits: Iterable[Tensor], source: int | None) -> SplitRule:
         """For a source's own samples the weights are known."""
         if source is None:
             fit = self._fit(logits)
         else:
-            own = torch.eye(self.layout.num_domains, dtype=torch.double, device=self.heads_checksum.device)[source]
+            own = torch.eye(self.layout.num_domains, dtype=torch.double, device=self.model_checksum.device)[source]
             fit = Fit(own - 1 / len(own), 1.0)
         weights = {name: fit.weights(full) for name, full in MIXTURES.items()}
         diagnostics = {}
@@ -61,21 +65,25 @@ class HeadMixer(nn.Module):
 
         return SplitRule(variants, diagnostics)
 
-    def fix(self, logits: Iterable[Tensor], variant: str, heads: nn.Module) -> Mixture:
+    def fix(self, logits: Iterable[Tensor], variant: str, model_checksum: int) -> Mixture:
         if variant not in MIXTURES:
             raise unknown("variant", str(variant), MIXTURES)
-        if int(self.heads_checksum) != checksum(list(heads.parameters())):
+        if int(self.model_checksum) != model_checksum:
             raise InputError(
                 "this model can't adapt, since it has no moments of its sources. Models of version 0.1 have none, and "
                 "averaging or further training outdates them. Use the model.pkl of a new run"
             )
         fit = self._fit(logits)
+        if not fit.samples:
+            raise InputError("adapt needs at least one input that gives finite logits")
         weights = fit.weights(MIXTURES[variant])
         self.fixed = F.pad(weights, (0, self.layout.num_heads - len(weights)))
+        if fit.samples < FEWEST_SAMPLES:
+            log.warning("the weights rest on only %s, and are unreliable", counted(fit.samples, "usable input"))
         if fit.r2 < LOW_R2 and len(weights) > 1:
+            effect = "may do worse than not adapting" if MIXTURES[variant] else "stays near the mean of the heads"
             log.warning(
-                "no mixture of the sources explains these inputs well (R² = %.2f), so expect no gain from adapting",
-                fit.r2,
+                "low R² (%.2f): no mixture of the sources explains these inputs, so %s %s", fit.r2, variant, effect
             )
         return Mixture(weights, fit.r2)
 
@@ -84,7 +92,7 @@ class HeadMixer(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         fixed = state_dict.get(f"{prefix}fixed")
-        self.fixed = None if fixed is None else torch.empty_like(fixed, device=self.heads_checksum.device)
+        self.fixed = None if fixed is None else torch.empty_like(fixed, device=self.model_checksum.device)
         for name, buffer in self.named_buffers():  # the first release's models have none of these
             state_dict.setdefault(prefix + name, torch.zeros_like(buffer))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

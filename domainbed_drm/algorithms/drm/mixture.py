@@ -29,6 +29,7 @@ class SourceMoments(NamedTuple):
 class Fit(NamedTuple):
     shift: Tensor  # a, which sums to 0
     r2: float
+    samples: int = 0  # of the target, those with finite logits
 
     def weights(self, full: bool = False) -> Tensor:
         """A target that no mixture explains falls back to the mean of the heads, unless `full`."""
@@ -38,7 +39,7 @@ class Fit(NamedTuple):
 def source_moments(sources: Sequence[Logits]) -> SourceMoments:
     """Each source's batches are read twice."""
     centre, whitening = _whitening(sources)
-    moments, noises = zip(*(_moments(source, centre, whitening) for source in sources), strict=True)
+    moments, noises, _ = zip(*(_moments(source, centre, whitening) for source in sources), strict=True)
     return SourceMoments(centre, whitening, torch.stack(moments), torch.stack(noises).mean())
 
 
@@ -46,14 +47,14 @@ def fit_mixture(sources: SourceMoments, target: Logits) -> Fit:
     """Where the sources or the target have no finite logits, nothing is explained."""
     m = sources.moments
     m_mean = m.mean(dim=0)
-    m_target, _ = _moments(target, sources.centre, sources.whitening)
+    m_target, _, samples = _moments(target, sources.centre, sources.whitening)
     D, d = (m - m_mean).T, m_target - m_mean
     no_shift = m.new_zeros(len(m))
     if not d.isfinite().all():
-        return Fit(no_shift, 0.0)
+        return Fit(no_shift, 0.0, samples)
     floor = ROUNDING * m_mean.square().sum()
     if d.square().sum() <= floor:
-        return Fit(no_shift, 1.0)
+        return Fit(no_shift, 1.0, samples)
 
     U, s, Vt = torch.linalg.svd(D, full_matrices=False)
     rank = min(len(m) - 1, int(((s >= SMALLEST_SHARE * s[0]) & (s.square() > floor)).sum()))
@@ -62,7 +63,7 @@ def fit_mixture(sources: SourceMoments, target: Logits) -> Fit:
     r2 = float(explained.square().sum() / d.square().sum())
     # Noise in the m_k pulls least squares, which has 1 / s here, toward 0.
     gain = s / torch.maximum(s.square() - sources.noise, s.square() / 2)
-    return Fit(Vt.T @ (gain * explained), min(r2, 1.0))
+    return Fit(Vt.T @ (gain * explained), min(r2, 1.0), samples)
 
 
 def _joined(logits: Tensor) -> Tensor:
@@ -92,8 +93,8 @@ def _whitening(sources: Sequence[Logits]) -> tuple[Tensor, Tensor]:
     return centre, F.pad(whitening, (0, COMPONENTS - len(variances)))
 
 
-def _moments(batches: Logits, centre: Tensor, whitening: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean of u uᵀ, flattened, and its expected squared error."""
+def _moments(batches: Logits, centre: Tensor, whitening: Tensor) -> tuple[Tensor, Tensor, int]:
+    """The mean of u uᵀ, flattened; its expected squared error; and the number of samples."""
     outer, fourth, count = centre.new_zeros(COMPONENTS + 1, COMPONENTS + 1), centre.new_zeros(()), 0
     for z in map(_joined, batches):
         u = F.pad((z - centre) @ whitening, (0, 1), value=1)
@@ -101,4 +102,4 @@ def _moments(batches: Logits, centre: Tensor, whitening: Tensor) -> tuple[Tensor
         fourth += u.square().sum(dim=1).square().sum()  # the squared entries of u uᵀ sum to ‖u‖⁴
         count += len(u)
     m = outer.flatten() / count
-    return m, (fourth / count - m.square().sum()) / count
+    return m, (fourth / count - m.square().sum()) / count, count

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from typing import Any, ClassVar
 
 import torch
@@ -26,11 +26,13 @@ from domainbed_drm.algorithms.drm.mixing import MIXTURES, HeadMixer, Mixture
 from domainbed_drm.algorithms.drm.selectors import HeadLayout, SelectorBank
 from domainbed_drm.algorithms.drm.weighting import combine, group_means, head_weights
 from domainbed_drm.algorithms.parts import descend, domain_losses, forward_together, make_optimizer
-from domainbed_drm.core.errors import InputError, unknown
+from domainbed_drm.core.errors import InputError, describe, unknown
 from domainbed_drm.core.hparams import Hparam, between, one_of
 from domainbed_drm.core.registry import SELECTORS
 from domainbed_drm.core.variants import SCOPES, UNIFORM, Choice, Family, Variant, auto_variant
 from domainbed_drm.networks import Classifier, Encoder, Featurizer
+from domainbed_drm.runtime.device import is_machine_fault
+from domainbed_drm.runtime.fingerprints import checksum
 from domainbed_drm.runtime.module_state import device_of
 
 
@@ -47,19 +49,6 @@ def check_gamma(gamma: Any) -> None:
 def _check_gamma_grid(grid: Any) -> None:
     if len(grid) > 16 or not all(type(gamma) in (int, float) and 0 < gamma < 1e300 for gamma in grid):
         raise ValueError("must be a list of at most 16 finite numbers above 0")
-
-
-def _input_batches(unlabelled: Tensor | Iterable[Any], device: torch.device) -> Iterator[Tensor]:
-    count = 0
-    for batch in unlabelled.split(64) if isinstance(unlabelled, Tensor) else unlabelled:
-        x = batch[0] if isinstance(batch, list | tuple) else batch  # as a DataLoader gives it
-        if not isinstance(x, Tensor):
-            raise InputError(f"adapt takes a tensor of inputs, or batches of them, and not a {type(x).__name__}")
-        count += len(x)
-        if len(x):
-            yield x.to(device)
-    if not count:
-        raise InputError("adapt needs at least one input")
 
 
 class DRM(Algorithm):
@@ -144,22 +133,23 @@ class DRM(Algorithm):
             variants[f"head{k}"] = logits[k]
             diagnostics[f"head{k}_entropy"] = head_entropy
             diagnostics[f"head{k}_chosen"] = chosen[k]
-        kept = logits.transpose(0, 1)
+        kept = logits.transpose(0, 1) if self.head_mixer.is_on else None
         if not self.predicts_by_weights or self.head_mixer.fixed is not None:
             return Prediction(self.predict(x), variants, diagnostics, kept=kept)
         return Prediction(combine(logits, weights_of(self.choice)), variants, diagnostics, self.choice.name, kept)
 
     def observe_validation(self, sources: Sequence[Iterable[Tensor]]) -> None:
-        self.head_mixer.observe(sources, self.heads)
+        self.head_mixer.observe(sources, self._checksum())
 
     def infer_split(self, kept: Iterable[Tensor], source: int | None) -> SplitRule:
         return self.head_mixer.rule(kept, source)
 
     def adapt(self, unlabelled: Tensor | Iterable[Tensor], variant: str = "mix") -> Mixture:
         """Fit the heads' weights to one domain's inputs, or batches of them. `predict` then uses those weights."""
+        if not self.predicts_by_weights:
+            raise InputError(f"{type(self).__name__} can't adapt, since its own predict doesn't weigh the heads")
         with evaluating(self):
-            logits = (self.head_logits(x).transpose(0, 1) for x in _input_batches(unlabelled, device_of(self)))
-            return self.head_mixer.fix(logits, variant, self.heads)
+            return self.head_mixer.fix(self._logits_of_batches(unlabelled), variant, self._checksum())
 
     def describe_variants(self) -> list[Variant]:
         choices = self._scored_choices()
@@ -192,6 +182,22 @@ class DRM(Algorithm):
     @property
     def choice(self) -> Choice:
         return Choice(self.hparams["drm_selector"], self.hparams["drm_scope"], float(self.hparams["drm_gamma"]))
+
+    def _checksum(self) -> int:
+        """Of all that the heads' logits depend on."""
+        state = chain(self.featurizer.parameters(), self.featurizer.buffers(), self.heads.parameters())
+        return checksum([checksum(tensor.float()) for tensor in state])
+
+    def _logits_of_batches(self, unlabelled: Any) -> Iterator[Tensor]:
+        try:
+            for batch in unlabelled.split(64) if isinstance(unlabelled, Tensor) else unlabelled:
+                x = batch[0] if isinstance(batch, list | tuple) else batch  # as a DataLoader gives it
+                yield self._heads_on(self.featurizer(x.to(device_of(self)))).transpose(0, 1)
+        except (RuntimeError, TypeError, IndexError, AttributeError) as error:
+            if is_machine_fault(error):
+                raise
+            wanted = "a tensor with a row for each input, or batches of that kind"
+            raise InputError(f"adapt takes {wanted} ({describe(error)})") from error
 
     def _scored_choices(self) -> list[Choice]:
         gammas = sorted({math.inf, *self.hparams["drm_gamma_grid"]}, reverse=True)

@@ -15,7 +15,7 @@ _COLUMNS = ("test_env", "source_env", "weight", "weight_stderr", "r2", "r2_stder
 _NOTES = [
     "Each source's weight in the selected models, as the mean over trials. Weights sum to 1; a negative one means that "
     "the held-out domain lies beyond the sources.",
-    f"R2: how much of what sets the held-out inputs apart a mixture explains. Below {LOW_R2}, expect no gain from it.",
+    f"R2: how much of what sets the held-out inputs apart a mixture explains. Below {LOW_R2} the weights are unsure.",
 ]
 
 
