@@ -30,7 +30,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         sources, target = [kept(VALIDATION, 1 + k / 10, folder) for k in range(SOURCES)], kept(TARGETS, 1.5, folder)
         start = time.perf_counter()
-        mixer.observe(sources, torch.nn.Identity())
+        mixer.observe(sources, 0)
         middle = time.perf_counter()
         rule = mixer.rule(target, None)
         for batch in target:

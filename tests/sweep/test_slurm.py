@@ -28,7 +28,8 @@ def slurm(cluster, monkeypatch):
     ("text", "minutes"), [("90", 90), ("10:01", 11), ("4:00:00", 240), ("1-2", 1560), ("1-0:30", 1470)]
 )
 def test_time_limits_are_read_as_sbatch_reads_them(text, minutes):
-    assert read_options("launch", None, ["--output_dir", "out", "--slurm_time", text]).slurm_time == minutes
+    flags = ["--output_dir", "out", "--command_launcher", "slurm", "--slurm_time", text]
+    assert read_options("launch", None, flags).slurm_time == minutes
 
 
 def test_a_sweep_to_its_table_in_split_arrays_on_both_gpus(cli, slurm):
