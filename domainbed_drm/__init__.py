@@ -10,15 +10,18 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from domainbed_drm.adapters.base import Adapter
     from domainbed_drm.algorithms.base import Algorithm, Prediction
-    from domainbed_drm.api import load_results, run_sweep, train_run
+    from domainbed_drm.api import evaluate_sweep, load_results, run_sweep, train_run
     from domainbed_drm.core.errors import InputError, Unfinished
     from domainbed_drm.core.hparams import Hparam
+    from domainbed_drm.core.metrics import Metric
     from domainbed_drm.core.registry import (
         register_adapter,
         register_algorithm,
+        register_backbone,
         register_dataset,
         register_hook,
         register_launcher,
+        register_metric,
         register_selector,
     )
     from domainbed_drm.core.seeding import seed_hash
@@ -32,16 +35,20 @@ __all__ = [
     "Hook",
     "Hparam",
     "InputError",
+    "Metric",
     "Prediction",
     "Unfinished",
     "Variant",
+    "evaluate_sweep",
     "load_model",
     "load_results",
     "register_adapter",
     "register_algorithm",
+    "register_backbone",
     "register_dataset",
     "register_hook",
     "register_launcher",
+    "register_metric",
     "register_selector",
     "run_sweep",
     "seed_hash",
@@ -53,9 +60,10 @@ __getattr__ = lazy_names(
     {
         "adapters.base": ["Adapter"],
         "algorithms.base": ["Algorithm", "Prediction"],
-        "api": ["load_results", "run_sweep", "train_run"],
+        "api": ["evaluate_sweep", "load_results", "run_sweep", "train_run"],
         "core.errors": ["InputError", "Unfinished"],
         "core.hparams": ["Hparam"],
+        "core.metrics": ["Metric"],
         "core.registry": [name for name in __all__ if name.startswith("register_")],
         "core.seeding": ["seed_hash"],
         "core.variants": ["Variant"],

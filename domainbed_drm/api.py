@@ -4,11 +4,12 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from domainbed_drm.core.console import say, showing_warnings
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.options import accepted
+from domainbed_drm.core.plugins import load_plugins
 from domainbed_drm.core.registry import (
     ADAPTERS,
     ALGORITHMS,
@@ -23,6 +24,9 @@ from domainbed_drm.core.registry import (
 from domainbed_drm.core.spec import RUN_OPTIONS, RunSpec
 from domainbed_drm.core.warm import keep_warm
 from domainbed_drm.results.frames import Results
+
+if TYPE_CHECKING:
+    from domainbed_drm.sweep.launch import Launch
 
 _REGISTERED = {
     **dict.fromkeys(["algorithm", "algorithms"], ALGORITHMS),
@@ -43,11 +47,26 @@ def run_sweep(**options: Any) -> Results:
     with showing_warnings(), keep_warm():
         load_sources(options)
         planned = Launch(sweep_options(_with_names(options)))
-        if planned.options.dry_run:
-            sys.stdout.writelines(planned.listing())
-        elif tally := planned.run():
-            tally.raise_if_unfinished()
+        _carry_out(planned)
     return Results([planned.sweep.path])
+
+
+def evaluate_sweep(output_dir: str | os.PathLike[str], **options: Any) -> Results:
+    """Score a finished sweep's models, with no training. The arguments are the flags of `sweep evaluate`."""
+    from domainbed_drm.sweep.evaluate import Evaluate
+
+    with showing_warnings(), keep_warm():
+        load_plugins(accepted({"plugin": options.get("plugin")}, RUN_OPTIONS).get("plugin", ()))
+        planned = Evaluate(_with_names(options) | {"output_dir": output_dir})
+        _carry_out(planned)
+    return Results([planned.scored.path])
+
+
+def _carry_out(planned: "Launch") -> None:
+    if planned.options.dry_run:
+        sys.stdout.writelines(planned.listing())
+    elif tally := planned.run():
+        tally.raise_if_unfinished()
 
 
 def train_run(**options: Any) -> Results:

@@ -1,6 +1,8 @@
+import io
 import os
 import shutil
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -67,6 +69,28 @@ def refused(cli):
         return message
 
     return run
+
+
+@pytest.fixture
+def here():
+    """The flags of a launcher that runs each job's command in this process, which spares starting a worker."""
+    from domainbed_drm import register_launcher
+    from domainbed_drm.cli.main import main
+    from domainbed_drm.sweep import JobEnd, Launcher
+
+    @register_launcher("here")
+    class Here(Launcher):
+        def check_classes(self, classes):
+            pass
+
+        def run(self, jobs):
+            for job in jobs:
+                _, _, module, *words = job.command
+                with redirect_stdout(io.StringIO()):
+                    status = main([*module.split(".")[1:], *words])
+                yield JobEnd(job, "it failed" * status)
+
+    return ["--command_launcher", "here"]
 
 
 @pytest.fixture(scope="session")

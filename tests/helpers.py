@@ -15,6 +15,7 @@ from PIL import Image
 
 from domainbed_drm.algorithms import get_algorithm_class
 from domainbed_drm.core.processes import StopRequest
+from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.core.search import default_hparams
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.training.run import Run
@@ -27,6 +28,7 @@ MLP = '{"backbone": "mlp"}'
 TINY = ["--datasets", "Debug28", "--n_hparams", 1, "--n_trials", 1, "--steps", 2, "--hparams", MLP]
 TINY += ["--single_test_envs", "--skip_confirmation", "--output_dir", "out"]
 SHAPE = (2, 28, 28)
+ON_ANY_BACKBONE = [name for name in ALGORITHMS.builtins if name != "MIRO"]
 
 
 class Result(NamedTuple):

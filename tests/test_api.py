@@ -79,9 +79,11 @@ def test_python_and_the_command_line_give_one_table_and_survive_a_kill(cli, shar
     options = {"datasets": ["ColoredMNIST"], "algorithms": ["ERM", "DRM"], "hooks": ["sma"], "adapters": ["t3a"]}
     options |= {"data_dir": str(shared / "data"), "steps": 21, "checkpoint_freq": 10, "holdout_fraction": 0.05}
     options |= {"n_hparams": 1, "n_trials": 1, "single_test_envs": True, "eval": "selected", "save_interval": 0}
+    hparams = {"backbone": "mlp", "sma_start": 5, "t3a_supports": -1}
     lines = [f"{key} = {json.dumps(value)}" for key, value in options.items()]
-    Path("recipe.toml").write_text("\n".join([*lines, 'hparams = { backbone = "mlp", sma_start = 5 }']))
+    Path("recipe.toml").write_text("\n".join(lines))
     flags = ["launch", "--recipe", "recipe.toml", "--output_dir", "killed", "--skip_confirmation"]
+    flags += ["--hparams", json.dumps(hparams)]
     launcher = spawn("domainbed_drm.sweep", *flags)
     wait_until(lambda: list(Path("killed").glob("*/checkpoint.pt")))
     workers = children(launcher.pid)
@@ -91,7 +93,7 @@ def test_python_and_the_command_line_give_one_table_and_survive_a_kill(cli, shar
     printed = cli("sweep", *flags).out
     assert any("Resuming after" in log.read_text() for log in Path("killed").glob("*/out.txt"))
 
-    results = dg.run_sweep(output_dir=Path("whole"), hparams={"backbone": "mlp", "sma_start": 5}, **options)
+    results = dg.run_sweep(output_dir=Path("whole"), hparams=hparams, **options)
     assert len(run_folders("whole")) == 6
     assert all(outcome(folder) == outcome(Path("killed", folder.name)) for folder in run_folders("whole"))
     assert str(results).partition("\n\n")[0] in printed and "DRM+t3a *" in printed and "ERM+sma " in printed

@@ -1,12 +1,17 @@
 """What an adapter is."""
 
 from collections.abc import Iterable, Mapping
+from itertools import product
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor
 
 from domainbed_drm.algorithms.base import Trainable
-from domainbed_drm.core.hparams import Hparam, defaults_of
+from domainbed_drm.core.hparams import Hparam, Hparams, declared_hparams, defaults_of
+from domainbed_drm.core.seeding import plain, seed_hash
+
+DRAWS = 8  # of an adapter's hyperparameters, for a model that was trained without it
 
 
 class Adapter:
@@ -25,3 +30,24 @@ class Adapter:
     def predict(self, x: Tensor) -> Tensor:
         """Logits. It may keep state; gradients need `torch.enable_grad()`."""
         return self.model.predict(x)
+
+
+def settings_to_try(cls: type[Adapter], hparams: Mapping[str, Any]) -> list[Hparams]:
+    """Values for the hyperparameters that `hparams` leaves open. The defaults come first, and so win a tie."""
+    open_ones = {name: own for name, own in declared_hparams(cls).items() if name not in hparams}
+    grids = {name: _default_first(own.default, own.candidates) for name, own in open_ones.items() if own.candidates}
+    drawn = {name: own for name, own in open_ones.items() if own.draw and not own.candidates}
+    draws = [
+        {name: plain(own.draw(np.random.RandomState(seed_hash(seed, name)))) for name, own in drawn.items() if own.draw}
+        for seed in range(DRAWS)
+    ]
+    draws = _default_first({name: own.default for name, own in drawn.items()}, draws)
+    return [draw | dict(zip(grids, values, strict=True)) for draw in draws for values in product(*grids.values())]
+
+
+def _default_first(default: Any, values: Iterable[Any]) -> list[Any]:
+    distinct = [default]
+    for value in values:
+        if value not in distinct:
+            distinct.append(value)
+    return distinct

@@ -23,7 +23,7 @@ def _check_supports(count: int) -> None:
 class T3A(Adapter):
     """Classifies by the means of the surest test features of each class (Iwasawa and Matsuo, 2021)."""
 
-    HPARAMS = {"t3a_supports": Hparam(100, lambda r: r.choice([1, 5, 20, 50, 100, ALL]), check=_check_supports)}
+    HPARAMS = {"t3a_supports": Hparam(100, candidates=(1, 5, 20, 50, 100, ALL), check=_check_supports)}
 
     @torch.no_grad()
     def __init__(self, model: Trainable, hparams: Mapping[str, Any]):

@@ -58,6 +58,8 @@ class Trainable(nn.Module):
     """What a run calls. A class from elsewhere, such as one of DomainBed's, gets these defaults mixed in."""
 
     ENCODER_PER_DOMAIN: ClassVar[bool] = False
+    READS_BLOCKS: ClassVar[bool] = False  # of its backbone, so a sweep first sees that they can be found
+    RECOMMENDED_VARIANTS: ClassVar[int] = 0  # each has a best model of its own, which takes disk
     RESUMABLE: ClassVar[bool] = True  # False: an interrupted run starts again
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -91,6 +93,9 @@ class Trainable(nn.Module):
     def infer_split(self, kept: Iterable[Tensor], source: int | None) -> SplitRule:
         """Variants that need all of a split. `source` says which source domain it is from, if any."""
         raise NotImplementedError(f"{type(self).__name__} keeps tensors in infer, and has no infer_split")
+
+    def adopt_new_variants(self) -> None:
+        """Called on a saved model that is to be scored again, before `calibrate`. Plugins may have come since."""
 
     def output_layers(self) -> list[nn.Linear]:
         """The linear layers whose mean gives the logits, for adapters that replace them."""

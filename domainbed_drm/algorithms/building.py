@@ -4,6 +4,7 @@ import copy
 import inspect
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,11 +25,11 @@ class Blueprint:
     hparams: Hparams
     total_steps: int
 
-    def build(self, device: torch.device | str = "cpu") -> RunView:
+    def build(self, device: torch.device | str = "cpu", output_dir: Path = Path()) -> RunView:
         algorithm = trainable(self.cls)(
             self.input_shape, self.num_classes, self.num_domains, copy.deepcopy(self.hparams)
         )
-        run = RunView(algorithm.to(device), self.total_steps)
+        run = RunView(algorithm.to(device), self.total_steps, output_dir=output_dir)
         if takes_setup(type(algorithm)):
             algorithm.setup(run)
             algorithm.to(device)  # for what setup has made

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from domainbed_drm.cli.parsing import Parser, run_command
 from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.options import PATH
+from domainbed_drm.core.registry import METRICS
 from domainbed_drm.results.collect import collect
 from domainbed_drm.results.rendering import FOR_READING, LONG_FORM
 from domainbed_drm.results.selection import RULES
@@ -19,10 +21,13 @@ def _collect(argv: Sequence[str]) -> int:
     )
     add("--table", choices=list(TABLES), help="default: benchmark, and single_source for such runs")
     add("--selection", choices=list(RULES), nargs="+", action="extend", help="default: all three rules")
+    metrics = f"{', '.join(METRICS.builtins)} or a plugin's"
+    add("--metric", default=ACCURACY, metavar="NAME", help=f"what the tables show: {metrics} (default: accuracy)")
+    add("--select_by", default=ACCURACY, metavar="NAME", help="the metric that picks the models (default: accuracy)")
     add("--format", choices=[*FOR_READING, *LONG_FORM], help="default: text")
     add("--latex", action="store_true", help="the same as --format latex")
     add("--include_incomplete", action="store_true", help="count unfinished runs as if they had finished")
-    add("--quoted", action="store_true", help="add published rows: DomainBed's to benchmark, the paper's to train_test")
+    add("--quoted", action="store_true", help="add published rows to benchmark, and the DRM paper's to train_test")
     add("--baseline", default="ERM", metavar="NAME", help="what compare and complexity measure against (default: ERM)")
     add("--baseline_variant", default="", metavar="NAME", help="compare with this variant of it, such as uniform")
     add("--figures", type=PATH, metavar="DIR", help="also draw the figures there, as PNG and PDF")
@@ -38,6 +43,8 @@ def _collect(argv: Sequence[str]) -> int:
             options.input_dir,
             rules=options.selection or list(RULES),
             table=options.table,
+            metric=options.metric,
+            select_by=options.select_by,
             format="latex" if options.latex else options.format or "text",
             include_incomplete=options.include_incomplete,
             quoted=options.quoted,

@@ -31,7 +31,7 @@ def list_entries(argv: Sequence[str]) -> int:
     load_plugins(options.plugin or ())
     what = options.what
     if what is None or what in REGISTRIES:
-        print("\n\n".join(_kind(kind) for kind in REGISTRIES if what in (None, kind)))
+        print("\n\n".join(_kind(kind) for kind in REGISTRIES if what == kind or (not what and any(REGISTRIES[kind]))))
     elif what in DATASETS or is_own_data(what):
         print(_dataset(what))
     elif what in ALGORITHMS or ":" in what:
@@ -60,7 +60,7 @@ def _dataset(reference: str) -> str:
     info = dataset_info(reference)
     lines = [
         f"{info.name}: {_summary(get_dataset_class(reference)) or 'your own data'}",
-        "Domains: " + ", ".join(f"{index} = {name}" for index, name in enumerate(info.domains)),
+        f"Domains: {info.listing}",
         f"{'Small' if info.small_images else 'Large'} images; {info.steps:,} steps, "
         f"with a checkpoint every {info.checkpoint_freq:,}.",
     ]
@@ -89,6 +89,8 @@ def _space_table(spaces: Mapping[str, Mapping[str, Hparam]]) -> str:
 
 def _range(hparam: Hparam) -> str:
     """A draw is any function, so its range is found by drawing."""
+    if hparam.candidates:
+        return f"by validation: {', '.join(json.dumps(plain(value)) for value in hparam.candidates)}"
     if hparam.draw is None:
         return "fixed"
     stream = np.random.RandomState(0)

@@ -13,6 +13,7 @@ COMMANDS = {
     "predict": ("classify images with a trained model", "cli.predict:predict"),
     "study": ("run the paper's counterexample or its bound, or map where the mixture works", "cli.study:study"),
     "train": ("the same as python -m domainbed_drm.train", "cli.train:main"),
+    "score": ("do one job of sweep evaluate", "cli.score:score"),
     "sweep": ("the same as python -m domainbed_drm.sweep", "cli.sweep:main"),
     "collect_results": ("the same as python -m domainbed_drm.collect_results", "cli.collect:main"),
 }

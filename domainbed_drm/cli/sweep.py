@@ -12,6 +12,7 @@ from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import counted
 from domainbed_drm.core.options import PATH
 from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.records import EVALUATIONS
 from domainbed_drm.sweep.cleanup import delete_run, unfinished_runs
 from domainbed_drm.sweep.jobs import make_jobs
 from domainbed_drm.sweep.launch import Launch
@@ -25,6 +26,8 @@ _PROG = "python -m domainbed_drm.sweep"
 COMMANDS = {
     "launch": ("run a sweep's unfinished jobs, and print its table", "cli.sweep:launch"),
     "status": ("show where a sweep stands", "cli.sweep:status"),
+    "evaluate": ("score a finished sweep's models in new ways, with no training", "cli.after_sweep:evaluate"),
+    "trim": ("remove the models that no table selects", "cli.after_sweep:trim"),
     "delete_incomplete": ("remove the folders of failed and interrupted jobs", "cli.sweep:delete_incomplete"),
     "cancel": ("cancel a sweep's Slurm jobs", "cli.sweep:cancel"),
 }
@@ -78,7 +81,10 @@ def status(argv: Sequence[str]) -> int:
     parser = _parser_for_folder("status", "Show where a sweep stands.")
     parser.add_argument("--format", choices=["text", "json"], default="text")
     options = parser.read(argv)
-    summary = summarise(_folder_in(options))
+    sweep = _folder_in(options)
+    summary = summarise(sweep)
+    if (evaluations := SweepFolder(sweep.path / EVALUATIONS)).planned_jobs():
+        summary["evaluations"] = summarise(evaluations)
     print(json.dumps(summary) if options.format == "json" else status_text(summary))
     return 0
 
@@ -106,7 +112,8 @@ def cancel(argv: Sequence[str]) -> int:
     parser = _parser_for_folder("cancel", "Cancel this sweep's Slurm jobs, and no others.")
     parser.switch("skip_confirmation", "accepted as for launch; cancel never asks, since it loses no work")
     sweep = _folder_in(parser.read(argv))
-    counts = {launcher: launcher.cancel(sweep.path) for launcher in launcher_classes()}
+    folders = sweep.path, sweep.path / EVALUATIONS
+    counts = {launcher: sum(map(launcher.cancel, folders)) for launcher in launcher_classes()}
     for launcher, count in counts.items():
         if count:
             tasks = counted(count, f"{launcher.__name__.removesuffix('Launcher')} task")

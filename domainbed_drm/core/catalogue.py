@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparam
 
 
@@ -33,6 +34,14 @@ class HubRepository(NamedTuple):
     revision: str = "main"
 
 
+class OfficialMetric(NamedTuple):
+    """What a dataset's makers rank by. If it isn't the average, it is the lowest accuracy among some domains."""
+
+    note: str
+    column: str = ""
+    worst_of: Sequence[int] = ()
+
+
 @dataclass(frozen=True)
 class DatasetInfo:
     name: str
@@ -46,6 +55,16 @@ class DatasetInfo:
     layout: Layout | None = None
     sources: Sequence[Host | HubRepository] = ()  # original file names first, since names decide the splits
     terms: str = ""
+    official: OfficialMetric | None = None
+
+    @property
+    def listing(self) -> str:
+        return ", ".join(f"{index} = {name}" for index, name in enumerate(self.domains))
+
+    def refuse_unknown_domains(self, test_envs: Sequence[int]) -> None:
+        for domain in test_envs:
+            if not 0 <= domain < len(self.domains):
+                raise InputError(f"--test_envs {domain} is out of range: {self.name} has {self.listing}")
 
 
 def _one_file(address: str, checksum: str = "") -> Host:
@@ -173,6 +192,7 @@ _DATASETS = [
         ),
         sources=[_one_file(_CODALAB.format("0xe45e15f39fb54e9d9e919556af67aabe"))],
         terms="under CC0",
+        official=OfficialMetric("Accuracy is WILDS's official metric here, though on DomainBed's splits."),
     ),
     DatasetInfo(
         "WILDSFMoW",
@@ -186,6 +206,11 @@ _DATASETS = [
         ),
         sources=[_one_file(_CODALAB.format("0xaec91eb7c9d548ebb15e1b5e60f966ab"))],
         terms="under the FMoW Challenge Public License",
+        official=OfficialMetric(
+            "Worst region: WILDS's official metric, on DomainBed's splits. It leaves out region_5, which is 'Other'.",
+            "Worst region",
+            range(5),
+        ),
     ),
 ]
 CATALOGUE = {info.name: info for info in _DATASETS}

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from domainbed_drm.core.seeding import plain
 
 Hparams = dict[str, Any]
 Check = Callable[[Any], object]
+# They decide what data and which network a run needs.
+BACKBONE_HPARAMS = ("backbone", "backbone_weights", "freeze_backbone", "image_size", "resnet18", "resnet50_augmix")
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,8 @@ class Hparam:
     """A default and, unless the value is fixed, how a search draws it from a `numpy.random.RandomState`.
 
     `check` refuses a value by returning False or raising ValueError. `small_images` is used instead on
-    datasets that declare their images small. A value must have the default's type, unless `any_type`.
+    datasets that declare their images small. A value must have the default's type, unless `any_type`. An adapter
+    tries each of the `candidates` on the sources' validation data.
     """
 
     default: Any
@@ -29,6 +32,7 @@ class Hparam:
     check: Check | None = None
     small_images: "Hparam | None" = None
     any_type: bool = False
+    candidates: Sequence[Any] = ()
 
 
 def at_least(low: float) -> Check:

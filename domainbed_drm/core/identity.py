@@ -10,11 +10,14 @@ from typing import Any
 from domainbed_drm.core.catalogue import CATALOGUE
 from domainbed_drm.core.files import digest_of
 from domainbed_drm.core.options import Affects
+from domainbed_drm.core.ranges import range_text
+from domainbed_drm.core.registry import LOGGING_HOOKS
 from domainbed_drm.core.spec import RUN_OPTIONS
 
 Setting = dict[str, Any]
 
 _HPARAM = "hparams."
+_BY_NAME = ("hparams", "search")
 _BY_DATASET = ("steps", "checkpoint_freq")
 
 
@@ -25,7 +28,7 @@ def _defaults(affects: Affects) -> dict[str, Any]:
 PLACE = tuple(_defaults(Affects.PLACE))
 ADD_ONS = tuple(_defaults(Affects.VARIANTS))
 # An option at its default is left out of a setting, so that a new option changes no existing id.
-DEFAULTS = {name: value for name, value in _defaults(Affects.NUMBERS).items() if name not in ("hparams", *_BY_DATASET)}
+DEFAULTS = {name: value for name, value in _defaults(Affects.NUMBERS).items() if name not in (*_BY_NAME, *_BY_DATASET)}
 
 
 def setting_of(args: Mapping[str, Any]) -> Setting:
@@ -35,9 +38,15 @@ def setting_of(args: Mapping[str, Any]) -> Setting:
     overrides = args.get("hparams") or {}
     overrides = json.loads(overrides) if isinstance(overrides, str) else overrides
     setting |= {hparam_key(name): value for name, value in overrides.items()}
+    setting |= {hparam_key(name): range_text(stored) for name, stored in (args.get("search") or {}).items()}
     if args.get("weights_digest"):  # a file counts by its content, not by its path
         setting[hparam_key("backbone_weights")] = f"sha256:{args['weights_digest'][:12]}"
-    return _canonical(setting)
+    return canonical(setting)
+
+
+def hparam_name(key: str) -> str | None:
+    """The hyperparameter that a setting's key stands for, if any."""
+    return key.removeprefix(_HPARAM) if key.startswith(_HPARAM) else None
 
 
 def hparam_key(name: str) -> str:
@@ -45,9 +54,14 @@ def hparam_key(name: str) -> str:
 
 
 def identity_of(args: Mapping[str, Any]) -> Setting:
-    place = {name: _canonical(args.get(name)) for name in PLACE}
-    add_ons = {name: list(args[name]) for name in ADD_ONS if args.get(name)}
-    return place | setting_of(args) | add_ons
+    place = {name: canonical(args.get(name)) for name in PLACE}
+    return place | setting_of(args) | add_ons_of(args)
+
+
+def add_ons_of(args: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The hooks and the adapters that add to the records, for each kind that has any."""
+    named = {kind: [name for name in args.get(kind) or () if name not in LOGGING_HOOKS] for kind in ADD_ONS}
+    return {kind: names for kind, names in named.items() if names}
 
 
 def run_id(args: Mapping[str, Any]) -> str:
@@ -67,11 +81,11 @@ def describe_setting(setting: Setting, keys: Sequence[str]) -> str:
     return ", ".join(f"{key.removeprefix(_HPARAM)}={shown(key)}" for key in sorted(keys))
 
 
-def _canonical(value: Any) -> Any:
+def canonical(value: Any) -> Any:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, dict):
-        return {key: _canonical(item) for key, item in value.items()}
+        return {key: canonical(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_canonical(item) for item in value]
+        return [canonical(item) for item in value]
     return value

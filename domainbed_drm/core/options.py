@@ -74,7 +74,7 @@ class Switch(Kind):
         return value
 
     def words(self, flag: str, value: Any) -> list[str]:
-        return [flag]
+        return [flag if value else flag.replace("--", "--no_", 1)]
 
 
 class JsonObject(Kind):

@@ -1,4 +1,4 @@
-"""Loading the user's algorithms, hooks, adapters, datasets, selectors and launchers."""
+"""Loading the user's algorithms, hooks, adapters, datasets, selectors, metrics, backbones and launchers."""
 
 import hashlib
 import importlib
@@ -55,6 +55,14 @@ def plugin_digests(spec: RunSpec) -> dict[str, str]:
             hashlib.sha256((earlier + plugin.digest).encode()).hexdigest() if earlier else plugin.digest
         )
     return digests
+
+
+def entry_digest(registry: str, name: str) -> str:
+    """The hash of the plugin, or of the live class, that a registry's entry comes from. Empty for a built-in one."""
+    added = REGISTRIES[registry].added()
+    if name not in added:
+        return ""
+    return next((p.digest for p in _loaded.values() if (registry, name) in p.entries), None) or code_digest(added[name])
 
 
 def live_classes(specs: Iterable[RunSpec]) -> dict[tuple[str, str], type]:

@@ -13,6 +13,7 @@ from domainbed_drm.core.errors import InputError, abridged, log
 FORMAT_VERSION = 2
 RESULTS = "results.jsonl"
 DONE = "done"
+EVALUATIONS = "evaluations"  # in a sweep's folder: the jobs of sweep evaluate, laid out as a sweep of their own
 
 Record = dict[str, Any]
 
@@ -28,6 +29,25 @@ class StoredRun(NamedTuple):
 
 def accuracy_key(domain: int, split: str) -> str:
     return f"env{domain}_{split}_acc"
+
+
+def with_metrics_by_name(record: Record) -> Record:
+    """With each metric beside the accuracies, under a key such as `env0_in_macro_f1`, and not in compact lists."""
+    named = {key: value for key, value in record.items() if key != "metrics"}
+    stored = record.get("metrics")
+    if not isinstance(stored, dict) or record.get("format_version", 1) == 1:
+        return record
+    named["variants"] = {name: dict(scores) for name, scores in record["variants"].items()}
+    for variant, by_split in stored["values"].items():
+        scores = named["variants"][variant] if variant else named
+        for split, values in by_split.items():
+            scores |= {f"{split}_{info['name']}": value for info, value in zip(stored["info"], values, strict=True)}
+    return named
+
+
+def outcome_of(last: Record) -> list[Any]:
+    """Of a run's last record. It tells the run from an earlier one of the same id, made with other code or data."""
+    return [last.get(key) for key in ("loss", accuracy_key(0, "out"), accuracy_key(1, "out"))]
 
 
 def check_version(stored: Mapping[str, Any], path: str | Path) -> None:
@@ -52,7 +72,7 @@ def strict(value: Any) -> Any:
 
 def append_record(path: Path, record: Record) -> None:
     """Add a whole line or nothing."""
-    line = json.dumps(strict(record), sort_keys=True, allow_nan=False).encode() + b"\n"
+    line = json.dumps(strict(record), sort_keys=True, allow_nan=False, separators=(",", ":")).encode() + b"\n"
     with path.open("ab", buffering=0) as file:
         start = file.tell()
         try:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from domainbed_drm.core.catalogue import CATALOGUE, DatasetInfo
-from domainbed_drm.core.errors import InputError, unknown
+from domainbed_drm.core.errors import InputError, log, unknown
 from domainbed_drm.core.lazy import load
 
 T = TypeVar("T")
+_BUILT_IN_LATER = ("DRM_Residual", "MIRO")  # a plugin for the first release may have taken these names
 
 
 class Registry:
@@ -23,7 +24,7 @@ class Registry:
 
     def __iter__(self) -> Iterator[str]:
         """Built-ins in their fixed order, then the others by name, whichever plugin was loaded first."""
-        return iter([*self.builtins, *sorted(self._added)])
+        return iter([*self.builtins, *sorted(self._added.keys() - self.builtins)])
 
     def __contains__(self, name: object) -> bool:
         return name in self.builtins or name in self._added
@@ -45,7 +46,9 @@ class Registry:
 
     def add(self, name: str, entry: T) -> T:
         origin = self._added[name].__module__ if name in self._added else None
-        if name in self and not (origin and _is_redefinition(entry, self._added[name])):
+        if name in _BUILT_IN_LATER and self.kind == "algorithm" and not origin:
+            log.warning("the %s of %s takes the place of the built-in one", name, getattr(entry, "__module__", ""))
+        elif name in self and not (origin and _is_redefinition(entry, self._added[name])):
             owner = f"from {origin}" if origin else "built in"
             raise InputError(f"the {self.kind} name {name!r} is already registered ({owner}); choose another")
         self._added[name] = entry
@@ -80,6 +83,7 @@ ALGORITHMS = Registry(
         "DANN": "algorithms.adversarial:DANN",
         "CDANN": "algorithms.adversarial:CDANN",
         "VREx": "algorithms.invariance:VREx",
+        "MIRO": "algorithms.miro:MIRO",
         "DRM": "algorithms.drm.model:DRM",
         "DRM_CORAL": "algorithms.drm.model:DRM_CORAL",
         "DRM_Separate": "algorithms.drm.model:DRM_Separate",
@@ -94,8 +98,25 @@ DATASETS = Registry(
     {name: f"datasets.{info.module}:{name}" for name, info in CATALOGUE.items()},
     sources=dict.fromkeys(["folder", "manifest"], "datasets.images.benchmarks:own_dataset_class"),
 )
-HOOKS = Registry("hook", {"sma": "hooks.sma:SimpleMovingAverage"})
-ADAPTERS = Registry("adapter", {"t3a": "adapters.t3a:T3A"})
+HOOKS = Registry(
+    "hook",
+    {
+        "sma": "hooks.sma:SimpleMovingAverage",
+        "swad": "hooks.swad:SWAD",
+        "tensorboard": "hooks.curves:TensorBoard",
+        "wandb": "hooks.curves:WeightsAndBiases",
+    },
+)
+LOGGING_HOOKS = ("tensorboard", "wandb")  # they add nothing to the records, and so nothing to a run's id
+ADAPTERS = Registry(
+    "adapter",
+    {
+        "t3a": "adapters.t3a:T3A",
+        "tent": "adapters.batch_norm:Tent",
+        "bn": "adapters.batch_norm:BatchStatistics",
+        "retrain": "adapters.retrain:Retrain",
+    },
+)
 # The order settles ties between variants in the collector's auto-* rows.
 SELECTORS = Registry(
     "selector",
@@ -106,6 +127,19 @@ SELECTORS = Registry(
         "nnm": "algorithms.drm.selectors:DomainDiscriminator",
     },
 )
+METRICS = Registry(
+    "metric",
+    {
+        "accuracy": "core.metrics:Accuracy",
+        "balanced_accuracy": "core.metrics:BalancedAccuracy",
+        "macro_f1": "core.metrics:MacroF1",
+        "worst_class": "core.metrics:WorstClass",
+        "worst_group": "core.metrics:WorstGroup",
+        "ece": "core.metrics:CalibrationError",
+        "nll": "core.metrics:NegativeLogLikelihood",
+    },
+)
+BACKBONES = Registry("backbone", {})
 LAUNCHERS = Registry(
     "launcher",
     {
@@ -121,6 +155,8 @@ REGISTRIES = {
     "adapters": ADAPTERS,
     "datasets": DATASETS,
     "selectors": SELECTORS,
+    "metrics": METRICS,
+    "backbones": BACKBONES,
     "launchers": LAUNCHERS,
 }
 _PLAIN_NAME = (r"\w[\w.-]*", "letters, digits, _, . and -")
@@ -151,6 +187,17 @@ def register_adapter(name: str) -> Callable[[type[T]], type[T]]:
 def register_selector(name: str) -> Callable[[type[T]], type[T]]:
     """Class decorator, for a subclass of `domainbed_drm.algorithms.Selector`."""
     return _registering(SELECTORS, name, (r"(?!auto$)[A-Za-z]\w*", "letters, digits and _, and not 'auto'"), "forward")
+
+
+def register_metric(name: str) -> Callable[[type[T]], type[T]]:
+    """Class decorator, for a subclass of `domainbed_drm.Metric`."""
+    return _registering(METRICS, name, _PLAIN_NAME, "compute", "HIGHER_IS_BETTER", "NEEDS_PROBABILITIES")
+
+
+def register_backbone(name: str) -> Callable[[type[T]], type[T]]:
+    """Class decorator, for a torch module that is built as `cls(input_shape)` and gives (samples, features)."""
+    rule = (r"(?!(auto|cnn|mlp)$)\w[\w.-]*", "letters, digits, _, . and -, and not auto, cnn or mlp")
+    return _registering(BACKBONES, name, rule, "forward", "state_dict")
 
 
 def register_launcher(name: str) -> Callable[[type[T]], type[T]]:

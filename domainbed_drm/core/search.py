@@ -9,6 +9,7 @@ import numpy as np
 from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import InputError, unknown
 from domainbed_drm.core.hparams import Hparam, Hparams, checked_value, declared_hparams, typed_value
+from domainbed_drm.core.ranges import Range
 from domainbed_drm.core.registry import ALGORITHMS, dataset_info
 from domainbed_drm.core.seeding import plain, seed_hash
 
@@ -32,14 +33,22 @@ class SearchSpace:
             for name, hparam in declared_hparams(add_on).items():
                 if self.entries.setdefault(name, hparam) is not hparam:
                     raise InputError(f"{add_on.__name__} declares {name}, which this run has already; rename it")
+        self.ranges: dict[str, Range] = {}
         self.overrides: Hparams = {}
         for name, value in overrides.items():
             if name not in self.entries:
                 raise unknown(f"hyperparameter of {cls.__name__}", name, self.entries)
             hparam = self.entries[name]
             value = checked_value(name, hparam, typed_value(name, hparam, value))
-            if hparam.draw is not None or value != hparam.default:  # else it changes nothing, not even an id
+            if hparam.draw or hparam.candidates or value != hparam.default:  # else it changes nothing, not even an id
                 self.overrides[name] = value
+
+    def search_in(self, search: Mapping[str, Any]) -> None:
+        """Draw these hyperparameters from the user's ranges."""
+        for name, written in search.items():
+            if name not in self.entries:
+                raise unknown(f"hyperparameter of {self.cls.__name__}", name, self.entries)
+            self.ranges[name] = Range.read(name, self.entries[name], written)
 
     def declare(self, frozen: bool) -> dict[str, Hparam]:
         declared = declared_hparams(self.cls)
@@ -63,9 +72,14 @@ class SearchSpace:
         return drawn
 
     def values(self, seed: int | None = None) -> Hparams:
-        """The defaults or, with a seed, a draw."""
-        defaults = {name: hparam.default for name, hparam in self.entries.items()}
-        return plain(defaults | ({} if seed is None else self.draws(seed)) | self.overrides)
+        """The defaults or, with a seed, a draw. Those that validation is to choose are left open."""
+        values = {name: hparam.default for name, hparam in self.entries.items() if not hparam.candidates}
+        if seed is not None:
+            values |= self.draws(seed)
+            values |= {
+                name: own.draw(np.random.RandomState(seed_hash(seed, name))) for name, own in self.ranges.items()
+            }
+        return plain(values | self.overrides)
 
     def for_run(self, hparams_seed: int, trial_seed: int) -> Hparams:
         """A run's values, checked one by one and together."""

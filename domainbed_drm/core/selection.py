@@ -17,7 +17,7 @@ def mean_validation(accuracies: "np.ndarray | Sequence[float]") -> np.ndarray:
 
 def best_steps(validation: "np.ndarray | Sequence[float]") -> np.ndarray:
     """Where the last axis is highest, the earliest on a tie. NaN marks a step that may not be chosen."""
-    return np.fmax(validation, -1.0).argmax(axis=-1)
+    return np.fmax(validation, -np.inf).argmax(axis=-1)
 
 
 def is_new_best(validation: float, best_so_far: float | None) -> bool:

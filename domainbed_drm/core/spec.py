@@ -8,11 +8,11 @@ import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.core.files import sha256_of
+from domainbed_drm.core.files import digest_of, sha256_of
 from domainbed_drm.core.options import (
     JSON,
     NAME,
@@ -30,6 +30,7 @@ from domainbed_drm.core.options import (
 )
 from domainbed_drm.core.registry import ADAPTERS, ALGORITHMS, HOOKS, absolute_reference, dataset_info
 from domainbed_drm.core.search import SearchSpace, space_of
+from domainbed_drm.core.seeding import seed_hash
 from domainbed_drm.core.warm import kept_warm
 
 # From the narrowest to the widest.
@@ -43,15 +44,19 @@ _SOME_OR_NONE = Value(float, "a fraction from 0 to below 1", lambda value: 0 <= 
 _GIGABYTES = Value(float, "a number of gigabytes, 0 or more", lambda value: 0 <= value < 1e9, "GB")
 _SECONDS = Value(float, "a number of seconds, 0 or more", lambda value: 0 <= value < math.inf, "S")
 _DEVICE = matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N", "DEVICE")
+_SEARCH = """ranges to draw hyperparameters from, as in {"lr": {"log_uniform": [1e-5, 1e-3]}}"""
 _PLUGIN = Value(str, "a file or a module", bool, "FILE_OR_MODULE")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSpec:
+    PROGRAM: ClassVar[tuple[str, ...]] = ("domainbed_drm.train",)
+
     dataset: str = option("ColoredDigits", NAME, "a name, folder:PATH or manifest:FILE", Affects.PLACE)
     algorithm: str = option("ERM", NAME, "the method to train", Affects.PLACE)
     test_envs: tuple[int, ...] = option((0,), _DOMAINS, "the held-out domains, by index", Affects.PLACE)
     hparams: Mapping[str, Any] = option({}, JSON, "hyperparameters to fix, as a JSON object", Affects.NUMBERS)
+    search: Mapping[str, Any] = option({}, JSON, _SEARCH, Affects.NUMBERS)
     hparams_seed: int = option(0, SEED, "which draw of hyperparameters; 0 is the defaults", Affects.PLACE)
     trial_seed: int = option(0, SEED, "seeds the splits and the draw", Affects.PLACE)
     seed: int = option(0, SEED, "seeds everything else", Affects.PLACE)
@@ -62,6 +67,7 @@ class RunSpec:
     task: str = option(_TASKS[0], choice(*_TASKS), "whether training gets the unlabelled share", Affects.NUMBERS)
     precision: str = option("fp32", choice(*PRECISIONS), "the encoder's arithmetic", Affects.NUMBERS)
     compile: bool = option(False, SWITCH, "train the encoder through torch.compile", Affects.NUMBERS)
+    shared_start: bool = option(False, SWITCH, "give a trial's draws the same data and first weights", Affects.NUMBERS)
     hooks: tuple[str, ...] = option((), Several(NAME), "methods that watch the training, such as sma", Affects.VARIANTS)
     adapters: tuple[str, ...] = option((), Several(NAME), "test-time methods to score, such as t3a", Affects.VARIANTS)
     data_dir: str = option("datasets", PATH, "where the datasets are")
@@ -72,16 +78,23 @@ class RunSpec:
     device: str = option("auto", _DEVICE, "auto, cpu, cuda or cuda:N")
     loader_workers: int | None = option(None, whole(0, 256), "image loader processes; by default the cores, up to 8")
     save_interval: float = option(600.0, _SECONDS, "seconds between resumable checkpoints")
-    skip_model_save: bool = option(False, SWITCH, "write no model.pkl")
-    save_best_model: bool = option(False, SWITCH, "also write model_best.pkl, from the best source-validation step")
+    skip_model_save: bool = option(False, SWITCH, "write no model file")
+    save_best_model: bool | None = option(
+        None, SWITCH, "write model_best.pkl, as is usual; --no_save_best_model doesn't"
+    )
     save_model_every_checkpoint: bool = option(False, SWITCH, "also write model_stepN.pkl at each evaluation")
     single_source: bool = option(False, SWITCH, "mark the run for the collector's source × target table")
     plugin: tuple[str, ...] = option((), Several(_PLUGIN), "load algorithms, hooks, adapters, datasets and more")
 
     @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> "RunSpec":
+    def from_options(cls, options: Mapping[str, Any]) -> Self:
         """A spec from those of `options` that are its own and are set."""
-        return cls(**accepted({name: options.get(name) for name in RUN_OPTIONS}, RUN_OPTIONS))
+        known = options_of(cls)
+        return cls(**accepted({name: options.get(name) for name in known}, known))
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """A task that an earlier release queued lacks the later options."""
+        vars(self).update(vars(type(self)()) | dict(state))
 
     @property
     def info(self) -> DatasetInfo:
@@ -98,27 +111,41 @@ class RunSpec:
         chosen = self.cache_dir or os.environ.get("DOMAINBED_DRM_CACHE")
         return Path(chosen or user_cache_dir("domainbed_drm")).expanduser()
 
+    @property
+    def start_seed(self) -> int:
+        """For the first weights, and for a dataset that is dealt at random, as MNIST's are."""
+        if self.shared_start:
+            return seed_hash(self.info.name, self.algorithm, list(self.test_envs), self.trial_seed)
+        return self.seed
+
+    @property
+    def keeps_best_model(self) -> bool:
+        return not self.skip_model_save and self.save_best_model is not False
+
     def space(self) -> SearchSpace:
         add_ons = [HOOKS[name] for name in self.hooks] + [ADAPTERS[name] for name in self.adapters]
-        return space_of(ALGORITHMS[self.algorithm], self.info, self.hparams, add_ons)
+        space = space_of(ALGORITHMS[self.algorithm], self.info, self.hparams, add_ons)
+        space.search_in(self.search)
+        return space
 
     def uses(self, registry: str, name: str) -> bool:
-        """Whether a registry's entry can affect this run. A selector joins any algorithm that has selectors."""
+        """Whether a registry's entry can affect this run. Selectors and metrics join any run."""
         named = {"algorithms": [self.algorithm], "datasets": [self.dataset]}
-        named |= {"hooks": list(self.hooks), "adapters": list(self.adapters)}
-        return registry == "selectors" or name in named.get(registry, ())
+        named |= {
+            "hooks": list(self.hooks),
+            "adapters": list(self.adapters),
+            "backbones": [self.hparams.get("backbone", "")],
+        }
+        return registry in ("selectors", "metrics") or name in named.get(registry, ())
 
     def resolved(self) -> "RunSpec":
         """The checked spec in its one spelling, with the dataset's defaults filled in."""
         info = self.info
-        listing = ", ".join(f"{index} = {name}" for index, name in enumerate(info.domains))
-        for domain in self.test_envs:
-            if not 0 <= domain < len(info.domains):
-                raise InputError(f"--test_envs {domain} is out of range: {info.name} has {listing}")
+        info.refuse_unknown_domains(self.test_envs)
         if len(set(self.test_envs)) < len(self.test_envs):
             raise InputError("--test_envs names a domain twice")
         if not self.sources:
-            raise InputError(f"--test_envs leaves no source domain to train on: {info.name} has {listing}")
+            raise InputError(f"--test_envs leaves no source domain to train on: {info.name} has {info.listing}")
         if self.task == "domain_adaptation" and not self.uda_holdout_fraction:
             raise InputError("--task domain_adaptation needs unlabelled samples: set --uda_holdout_fraction")
         if self.eval == "selected" and len(self.test_envs) > 1:
@@ -130,7 +157,10 @@ class RunSpec:
             raise InputError("--save_best_model contradicts --skip_model_save")
         if self.precision == "bf16" and ":" in self.algorithm:
             raise InputError(f"{self.algorithm} can't honour --precision bf16, since it builds its own networks")
-        hparams = self.space().overrides
+        if both := sorted(self.search.keys() & self.hparams.keys()):
+            raise InputError(f"{both[0]} is both fixed and in search; keep one")
+        space = self.space()
+        hparams = space.overrides
         if hparams.get("backbone_weights", "random") != "random":
             hparams["backbone_weights"] = os.path.abspath(os.path.expanduser(hparams["backbone_weights"]))
         return replace(
@@ -138,6 +168,7 @@ class RunSpec:
             dataset=absolute_reference(self.dataset),
             test_envs=tuple(sorted(self.test_envs)),
             hparams=hparams,
+            search={name: own.stored() for name, own in space.ranges.items()},
             hooks=tuple(sorted(set(self.hooks))),
             adapters=tuple(sorted(set(self.adapters))),
             steps=self.steps or info.steps,
@@ -149,6 +180,7 @@ class RunSpec:
         info = self.info
         args = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
         args |= {"dataset": info.name, "hparams": json.dumps(self.hparams, sort_keys=True) if self.hparams else None}
+        args["save_best_model"] = self.keeps_best_model
         if info.digest:
             args |= {"dataset_source": self.dataset, "dataset_digest": info.digest}
         weights = self.hparams.get("backbone_weights")
@@ -157,9 +189,9 @@ class RunSpec:
         return args
 
     def command(self) -> list[str]:
-        """The `train` command that does this run."""
-        words = [sys.executable, "-m", "domainbed_drm.train"]
-        for name, declared in RUN_OPTIONS.items():
+        """The command that does this run."""
+        words = [sys.executable, "-m", *self.PROGRAM]
+        for name, declared in options_of(type(self)).items():
             value = getattr(self, name)
             if value != declared.default or name in ("dataset", "algorithm", "test_envs"):
                 words += declared.kind.words(f"--{name}", value)
@@ -175,6 +207,9 @@ RUN_OPTIONS = options_of(RunSpec)
 @kept_warm
 def _weights_digest(path: str) -> str:
     try:
+        if os.path.isdir(path):  # as transformers saves a model
+            files = sorted([Path(path, "config.json"), *Path(path).glob("*.safetensors")])
+            return digest_of([sha256_of(file) for file in files])
         return sha256_of(Path(path))
     except OSError as error:
-        raise InputError(f"can't read the backbone_weights file {path}: {error.strerror}") from error
+        raise InputError(f"can't read the backbone_weights file {error.filename}: {error.strerror}") from error

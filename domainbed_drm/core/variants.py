@@ -22,6 +22,7 @@ class Family(StrEnum):
     MIXTURE = "mixture"  # heads under fitted weights; its diagnostics are NAME_weightK and NAME_r2
     HOOK = "hook"
     ADAPTER = "adapter"
+    RUNS = "runs"  # the models of a cell's draws, taken together
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,12 @@ class Variant:
     recommended: bool = False
     comparable: bool = True  # the name means the same in runs with other source domains
     picks_from: tuple[str, ...] = ()  # it isn't scored: selection takes the best of these, the first on a tie
+    afterwards: bool = False  # scored after training, on the model that selection chose for the algorithm itself
     settings: Mapping[str, Any] = field(default_factory=dict)  # what sets it apart within its family
 
     @property
     def is_add_on(self) -> bool:
-        return self.family in (Family.HOOK, Family.ADAPTER)
+        return self.family in (Family.HOOK, Family.ADAPTER, Family.RUNS)
 
     @property
     def is_by_group(self) -> bool:

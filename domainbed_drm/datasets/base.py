@@ -49,6 +49,7 @@ class Domain(Dataset[Any]):
     """One domain's samples. They are read as they are stored, and `to_input` finishes whole batches on the device."""
 
     augments_batches = False
+    sample_groups: Any = None  # a name or a number for each sample, for the metric worst_group
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -96,6 +97,7 @@ class _TorchDomain(Domain):
 
     def __init__(self, dataset: Any):
         self.dataset = dataset
+        self.sample_groups = getattr(dataset, "sample_groups", None)
 
     def __len__(self) -> int:
         return len(self.dataset)

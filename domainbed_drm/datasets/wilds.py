@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,19 +47,28 @@ class _IsoPandas:
         return self._pandas.to_datetime(values, format="ISO8601", utc=True)
 
 
-def _camelyon(data_dir: str) -> tuple[Any, str, Sequence[str], Sequence[str]]:
+class _Opened(NamedTuple):
+    dataset: Any
+    domain_field: str
+    group_field: str  # the one that its official evaluation groups by
+    paths: Sequence[str]
+    classes: Sequence[str]
+
+
+def _camelyon(data_dir: str) -> _Opened:
     dataset = import_extra("wilds.datasets.camelyon17_dataset", "wilds").Camelyon17Dataset("1.0", data_dir)
-    return dataset, "hospital", dataset._input_array, ("normal", "tumor")
+    return _Opened(dataset, "hospital", "slide", dataset._input_array, ("normal", "tumor"))
 
 
-def _fmow(data_dir: str) -> tuple[Any, str, Sequence[str], Sequence[str]]:
+def _fmow(data_dir: str) -> _Opened:
     module: Any = import_extra("wilds.datasets.fmow_dataset", "wilds")
     pandas, module.pd = module.pd, _IsoPandas(module.pd)
     try:
         dataset = module.FMoWDataset("1.1", data_dir)
     finally:
         module.pd = pandas
-    return dataset, "region", [f"images/rgb_img_{row}.png" for row in dataset.full_idxs], module.categories
+    paths = [f"images/rgb_img_{row}.png" for row in dataset.full_idxs]
+    return _Opened(dataset, "region", "region", paths, module.categories)
 
 
 @kept_warm
@@ -73,22 +82,22 @@ def list_wilds(name: str, data_dir: str) -> ImageIndex:
     try:
         with without_version_check(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            dataset, field, paths, classes = (_camelyon if name == "WILDSCamelyon" else _fmow)(data_dir)
+            dataset, field, group_field, paths, classes = (_camelyon if name == "WILDSCamelyon" else _fmow)(data_dir)
     except InputError:
         raise
     except (OSError, KeyError, ValueError, TypeError, AssertionError) as error:
         raise InputError(f"wilds can't read the metadata in {root}: {describe(error)}") from error
 
-    values = dataset.metadata_array[:, dataset.metadata_fields.index(field)].numpy()
+    metadata = dict(zip(dataset.metadata_fields, dataset.metadata_array.numpy().T, strict=True))
+    values = metadata[field]
     names = CATALOGUE[name].domains
     if np.unique(values).tolist() != list(range(len(names))):
         raise InputError(f"{root} has the {field} numbers {np.unique(values).tolist()}, not 0 to {len(names) - 1}")
     domains = []
     for value, domain in enumerate(names):
         rows = np.flatnonzero(values == value)
-        domains.append(
-            DomainFiles(domain, [f"{root}/{paths[row]}" for row in rows.tolist()], dataset.y_array.numpy()[rows])
-        )
+        files = [f"{root}/{paths[row]}" for row in rows.tolist()]
+        domains.append(DomainFiles(domain, files, dataset.y_array.numpy()[rows], metadata[group_field][rows]))
     return ImageIndex(list(classes), domains)
 
 

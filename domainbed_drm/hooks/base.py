@@ -31,3 +31,6 @@ class Hook(nn.Module):
 
     def on_record(self, run: RunView, record: Record) -> None:
         """Called with a copy of each record, once it is written."""
+
+    def close(self) -> None:
+        """Called when the run ends, stops or fails. The place to close a file or a connection."""

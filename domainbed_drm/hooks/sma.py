@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from domainbed_drm.algorithms.base import Predictor, Trainable, UpdateCounter
 from domainbed_drm.core.hparams import Hparam, at_least
 from domainbed_drm.hooks.base import Hook
+from domainbed_drm.runtime.averaging import averaged_tensors
 from domainbed_drm.runtime.run_view import RunView
 
 
@@ -21,7 +21,7 @@ class SimpleMovingAverage(Hook):
     def __init__(self, algorithm: Trainable, hparams: Mapping[str, Any]):
         super().__init__(algorithm, hparams)
         self.averaged = UpdateCounter()
-        for index, tensor in enumerate(_averaged_tensors(algorithm)):
+        for index, tensor in enumerate(averaged_tensors(algorithm)):
             self.register_buffer(f"mean{index}", torch.zeros_like(tensor))
 
     @torch.no_grad()
@@ -29,20 +29,11 @@ class SimpleMovingAverage(Hook):
         if run.step < self.hparams["sma_start"]:
             return
         self.averaged.value += 1
-        torch._foreach_lerp_(list(self.buffers()), _averaged_tensors(self.algorithm), 1 / self.averaged.value)
+        torch._foreach_lerp_(list(self.buffers()), averaged_tensors(self.algorithm), 1 / self.averaged.value)
 
     @torch.no_grad()
     def models(self) -> dict[str, Predictor]:
         average = copy.deepcopy(self.algorithm)
         if self.averaged.value:
-            torch._foreach_copy_(_averaged_tensors(average), list(self.buffers()))
+            torch._foreach_copy_(averaged_tensors(average), list(self.buffers()))
         return {"sma": average}
-
-
-def _averaged_tensors(model: nn.Module) -> list[Tensor]:
-    """Other buffers, such as counts and queues, have no meaningful mean, and stay as the live model has them."""
-    tensors: list[Tensor] = list(model.parameters())
-    for module in model.modules():
-        if isinstance(module, nn.modules.batchnorm._NormBase):
-            tensors += [buffer for buffer in (module.running_mean, module.running_var) if buffer is not None]
-    return [tensor for tensor in tensors if tensor.is_floating_point()]

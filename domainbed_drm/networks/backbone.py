@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from domainbed_drm.core.errors import InputError, unknown
+from domainbed_drm.core.registry import BACKBONES
+from domainbed_drm.networks.hugging_face import normalization_of, source_of
 
 FROM_SCRATCH = ("cnn", "mlp")
 RANDOM_WEIGHTS = "random"
@@ -15,7 +17,7 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class Backbone:
-    name: str  # cnn, mlp, torchvision/NAME or timm/NAME
+    name: str  # cnn, mlp, torchvision/NAME, timm/NAME, hf/NAME or a registered name
     weights: str = ""  # a file, "random", or empty for the published ones
     frozen: bool = False
 
@@ -41,6 +43,11 @@ class Backbone:
 
     def normalization(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """The mean and deviation that the published weights were trained with."""
+        if self.name in BACKBONES:
+            cls = BACKBONES[self.name]
+            return tuple(getattr(cls, "MEAN", IMAGENET_MEAN)), tuple(getattr(cls, "STD", IMAGENET_STD))
+        if self.name.startswith("hf/"):
+            return normalization_of(source_of(self.name.removeprefix("hf/"), self.weights))
         if not self.name.startswith("timm/"):
             return IMAGENET_MEAN, IMAGENET_STD
         config = timm_config(self.name.removeprefix("timm/"))
@@ -61,9 +68,12 @@ def timm_config(name: str) -> Any:
 
 
 def check_backbone_name(name: Any) -> None:
-    # No hub or folder prefix: a name from a model file must not choose what is downloaded or read.
-    if not isinstance(name, str) or not re.fullmatch(r"auto|cnn|mlp|timm/[\w.-]+", name):
-        raise ValueError('must be "auto", "cnn", "mlp" or "timm/NAME"')
+    # A name may come from a model file, so it must not be a path, nor one of timm's prefixes that load other files.
+    pattern = r"auto|cnn|mlp|timm/[\w.-]+|hf(/\w[\w.-]*){1,2}"
+    if not isinstance(name, str) or not (re.fullmatch(pattern, name) or name in BACKBONES):
+        raise ValueError(
+            'must be "auto", "cnn", "mlp", "timm/NAME", "hf/OWNER/NAME", or a name that a plugin registers'
+        )
 
 
 def refuse_contradictions(hparams: Mapping[str, Any], small_images: bool) -> None:

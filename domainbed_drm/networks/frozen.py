@@ -18,16 +18,16 @@ class FrozenBackbone:
 
     def __init__(self, backbone: Backbone, image_shape: tuple[int, ...]):
         with side_stream(0):
-            self._encoder = PretrainedEncoder(backbone, image_shape, dropout=0.0, freeze_bn=True).eval()
-        self.n_outputs = self._encoder.n_outputs
+            self.encoder = PretrainedEncoder(backbone, image_shape, dropout=0.0, freeze_bn=True).eval()
+        self.n_outputs = self.encoder.n_outputs
         digest = hashlib.sha256(backbone.name.encode())
-        for tensor in self._encoder.state_dict().values():
+        for tensor in self.encoder.state_dict().values():
             digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy())
         self.digest = digest.hexdigest()
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        return self._encoder.to(images.device)(images)
+        return self.encoder.to(images.device)(images)
 
 
 @kept_warm

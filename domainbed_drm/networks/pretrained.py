@@ -1,17 +1,20 @@
-"""Backbones from torchvision and timm."""
+"""Backbones from torchvision, timm, Hugging Face and plugins."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from domainbed_drm.core.errors import InputError, abridged, describe
+from domainbed_drm.core.errors import InputError, describe
+from domainbed_drm.core.registry import BACKBONES
 from domainbed_drm.networks.backbone import RANDOM_WEIGHTS, Backbone, timm_config
+from domainbed_drm.networks.blocks import blocks_of
 from domainbed_drm.networks.encoder import Encoder
+from domainbed_drm.networks.hugging_face import HuggingFaceNetwork
+from domainbed_drm.networks.weights import load_exactly, read_weights
 
 _skip_weights = ContextVar("skip_weights", default=False)
 
@@ -29,27 +32,32 @@ def architecture_only() -> Iterator[None]:
 class PretrainedEncoder(Encoder):
     def __init__(self, backbone: Backbone, input_shape: Sequence[int], dropout: float, freeze_bn: bool):
         super().__init__()
-        if len(input_shape) != 3:
+        if len(input_shape) != 3 and backbone.name not in BACKBONES:
             raise InputError(f"the backbone {backbone.name} needs images, not inputs of shape {input_shape}")
         weights = RANDOM_WEIGHTS if _skip_weights.get() else backbone.weights
-        library, name = backbone.name.split("/", 1)
-        build = _timm_network if library == "timm" else _torchvision_resnet
         try:
-            self.network = build(name, weights, input_shape)
+            self.network = _build(backbone, weights, input_shape)
         except InputError:
             raise
         except Exception as error:
-            if weights:
-                raise InputError(f"can't build {backbone.name} from {weights} weights: {describe(error)}") from error
+            if weights or backbone.name in BACKBONES:
+                origin = f" from {weights} weights" * bool(weights)
+                raise InputError(f"can't build {backbone.name}{origin}: {describe(error)}") from error
             raise InputError(
                 f"can't get the pretrained weights of {backbone.name} ({describe(error)}). "
                 'Without a network, copy them to a file and add "backbone_weights": "FILE" to --hparams.'
             ) from error
+        self.name = backbone.name
         try:
             with torch.no_grad():
-                self.n_outputs = self.network.eval()(torch.zeros(1, *input_shape)).shape[1]
+                features = self.network.eval()(torch.zeros(1, *input_shape))
         except (RuntimeError, AssertionError, ValueError) as error:
+            refuse_partial_patches(self, input_shape)
             raise InputError(f"{backbone.name} can't take images of shape {input_shape}: {describe(error)}") from error
+        if not isinstance(features, Tensor) or features.dim() != 2:
+            found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
+            raise InputError(f"the backbone {backbone.name} must give (samples, features), and gives {found}")
+        self.n_outputs = features.shape[1]
         self.dropout = nn.Dropout(dropout)
         self.freeze_bn = freeze_bn
         self.train()
@@ -62,7 +70,52 @@ class PretrainedEncoder(Encoder):
         return self
 
     def encode(self, x: Tensor) -> Tensor:
-        return self.dropout(self.network(x.to(memory_format=torch.channels_last)))
+        if self.name not in BACKBONES:  # a plugin's network may call view, which needs the usual order
+            x = x.to(memory_format=torch.channels_last)
+        return self.dropout(self.network(x))
+
+    def with_block_outputs(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The features, and the output of each of the network's blocks."""
+        if self.compiled and self.training:
+            raise NotImplementedError("a compiled encoder doesn't give its blocks' outputs")
+        outputs: list[Tensor] = []
+
+        def keep(block: nn.Module, inputs: object, output: Any) -> None:
+            outputs.append((output[0] if isinstance(output, tuple) else output).float())
+
+        with ExitStack() as hooks:
+            for block in blocks_of(self.network):
+                hooks.enter_context(block.register_forward_hook(keep))
+            return self(x), outputs
+
+
+def refuse_partial_patches(model: nn.Module, input_shape: Sequence[int]) -> None:
+    """A network would silently drop the pixels beyond its last whole patch. A saved model may still do so."""
+    for encoder in model.modules():
+        if not isinstance(encoder, PretrainedEncoder):
+            continue
+        patch = getattr(getattr(encoder.network, "patch_embed", encoder.network), "patch_size", None)
+        patch = patch[0] if isinstance(patch, tuple | list) else patch
+        for side in input_shape[1:]:
+            if isinstance(patch, int) and side % patch:
+                lower = side - side % patch
+                nearest = " or ".join(str(size) for size in (lower, lower + patch) if size)
+                raise InputError(
+                    f"{encoder.name} cuts images into patches of {patch} pixels, so it would ignore a part of each at "
+                    f"{side} pixels. Use an image_size of {nearest}"
+                )
+
+
+def _build(backbone: Backbone, weights: str, input_shape: Sequence[int]) -> nn.Module:
+    library, _, name = backbone.name.partition("/")
+    if library == "hf" and name:
+        return HuggingFaceNetwork(name, backbone.weights, pretrained=weights != RANDOM_WEIGHTS)
+    if name:
+        return (_timm_network if library == "timm" else _torchvision_resnet)(name, weights, input_shape)
+    network = BACKBONES[backbone.name](tuple(input_shape))
+    if weights not in ("", RANDOM_WEIGHTS):
+        load_exactly(network, read_weights(weights), backbone.name, weights)
+    return network
 
 
 def _torchvision_resnet(name: str, weights: str, input_shape: Sequence[int]) -> nn.Module:
@@ -71,8 +124,8 @@ def _torchvision_resnet(name: str, weights: str, input_shape: Sequence[int]) -> 
     network = get_model(name, weights=None if weights else "IMAGENET1K_V1")
     network.fc = nn.Identity()
     if weights not in ("", RANDOM_WEIGHTS):
-        state = {key: value for key, value in _read_weights(weights).items() if not key.startswith("fc.")}
-        _check_fit(network.load_state_dict(state, strict=False), name, weights)
+        state = {key: value for key, value in read_weights(weights).items() if not key.startswith("fc.")}
+        load_exactly(network, state, name, weights)
     if input_shape[0] != 3:
         first = network.conv1
         first.weight = nn.Parameter(first.weight.detach()[:, torch.arange(input_shape[0]) % 3].contiguous())
@@ -91,33 +144,7 @@ def _timm_network(name: str, weights: str, input_shape: Sequence[int]) -> nn.Mod
         # Through timm's loader, which resizes position embeddings and adapts the first layer. It insists on
         # every key only if it has no head to drop, so we drop that.
         heads = [config.classifier] if isinstance(config.classifier, str) else config.classifier or ()
-        state = {key: value for key, value in _read_weights(weights).items() if key.rpartition(".")[0] not in heads}
+        state = {key: value for key, value in read_weights(weights).items() if key.rpartition(".")[0] not in heads}
         headless = {"num_classes": 0, "label_offset": 0}
         options["pretrained_cfg_overlay"] = {"state_dict": state, "custom_load": False} | headless
     return timm.create_model(name, pretrained=weights != RANDOM_WEIGHTS, **options)
-
-
-def _check_fit(outcome: Any, name: str, weights: str) -> None:
-    if wrong := outcome.missing_keys + outcome.unexpected_keys:
-        raise InputError(f"{weights} doesn't hold the weights of {name}: {abridged(wrong, 3)} don't match")
-
-
-def _read_weights(file: str) -> dict[str, Tensor]:
-    path = Path(file).expanduser()
-    try:
-        with path.open("rb") as opened:
-            is_safetensors = opened.read(9)[8:] == b"{"  # by content: hub caches drop the extension
-        if is_safetensors:
-            from safetensors.torch import load_file
-
-            return load_file(path)
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except OSError as error:
-        raise InputError(f"can't read the backbone_weights file {file}: {error.strerror}") from error
-    except Exception as error:
-        raise InputError(f"{file} is neither a safetensors file nor a torch file of plain tensors") from error
-    for wrapper in ("state_dict", "model"):
-        state = state.get(wrapper, state) if isinstance(state, dict) else state
-    if not isinstance(state, dict) or not state or not all(isinstance(v, Tensor) for v in state.values()):
-        raise InputError(f"{file} holds no state dict")
-    return {key.removeprefix("module."): value for key, value in state.items()}

@@ -1,7 +1,9 @@
 """From selected models to a table's numbers, as percentages."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -34,9 +36,10 @@ class Difference(Cell):
 
 
 def cell_of(by_trial: ByTrial | None, measure: Measure = test_accuracy) -> Cell | None:
-    if not by_trial:
+    values = [measure(selected) for selected in (by_trial or {}).values()]
+    if not by_trial or any(map(math.isnan, values)):
         return None
-    return Cell.of([measure(s) for s in by_trial.values()], any(s.run.diverged for s in by_trial.values()))
+    return Cell.of(values, any(selected.run.diverged for selected in by_trial.values()))
 
 
 def mean_of_cells(cells: Sequence[Cell | None]) -> Cell | None:
@@ -53,12 +56,22 @@ def whole_trials(by_domain: Sequence[Mapping[int, object]]) -> list[int]:
 
 
 def average_within_trials(by_domain: Sequence[Mapping[int, Selected]], measure: Measure = test_accuracy) -> Cell | None:
+    return _within_trials(by_domain, measure, np.mean)
+
+
+def worst_within_trials(by_domain: Sequence[Mapping[int, Selected]]) -> Cell | None:
+    return _within_trials(by_domain, test_accuracy, min)
+
+
+def _within_trials(
+    by_domain: Sequence[Mapping[int, Selected]], measure: Measure, across_domains: Callable[[list[float]], Any]
+) -> Cell | None:
     """Over the trials that have every domain."""
     trials = whole_trials(by_domain)
     if not trials:
         return None
-    averages = [float(np.mean([measure(by_trial[trial]) for by_trial in by_domain])) for trial in trials]
-    return Cell.of(averages, any(by_trial[trial].run.diverged for by_trial in by_domain for trial in trials))
+    values = [float(across_domains([measure(by_trial[trial]) for by_trial in by_domain])) for trial in trials]
+    return Cell.of(values, any(by_trial[trial].run.diverged for by_trial in by_domain for trial in trials))
 
 
 def row_of(by_domain: Sequence[ByTrial], measure: Measure = test_accuracy) -> list[Cell | None]:

@@ -5,11 +5,13 @@ from pathlib import Path
 
 from domainbed_drm.core.errors import InputError, counted, log, note, recording_warnings
 from domainbed_drm.core.files import atomic_writer, check_output_file, check_writable, make_folder
+from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.records import RESULTS
 from domainbed_drm.results.experiments import Experiment, group_runs
 from domainbed_drm.results.inputs import stored_runs
 from domainbed_drm.results.loading import load_runs
 from domainbed_drm.results.pack import write_pack
+from domainbed_drm.results.quoted import refuse_quoting
 from domainbed_drm.results.rendering import FOR_READING, LONG_FORM
 from domainbed_drm.results.report import Report, Request
 from domainbed_drm.results.selection import RULES
@@ -21,6 +23,8 @@ def collect(
     *,
     rules: Sequence[str] = tuple(RULES),
     table: str | None = None,
+    metric: str = ACCURACY,
+    select_by: str = ACCURACY,
     format: str = "text",
     include_incomplete: bool = False,
     quoted: bool = False,
@@ -33,10 +37,11 @@ def collect(
     """The rendered tables. What is missing, and what a format has no place for, is logged as warnings."""
     roots = list(dict.fromkeys(map(Path, inputs)))
     _check_outputs(roots, figures, report, pack)
+    refuse_quoting(quoted, metric)
     request = Request(list(dict.fromkeys(rules)), quoted, baseline, baseline_variant)
     with recording_warnings() as warnings:
         details = bool(figures or report or table in NEED_DETAILS)
-        experiments = group_runs(*load_runs(roots, details), include_incomplete)
+        experiments = group_runs(*load_runs(roots, details, metric, select_by), include_incomplete)
         reports = [TABLES[table](experiments, request)] if table else default_reports(experiments, request)
         text = render(reports, format)
     if pack:

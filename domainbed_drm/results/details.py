@@ -8,6 +8,7 @@ import numpy as np
 
 from domainbed_drm.core.identity import ADD_ONS
 from domainbed_drm.core.records import Record
+from domainbed_drm.results.yardstick import recorded_metrics
 
 _LASTING = ("args", "hparams", "versions", "plugins", "format_version", "n_parameters", "inference_time")
 
@@ -15,6 +16,7 @@ _LASTING = ("args", "hparams", "versions", "plugins", "format_version", "n_param
 @dataclass(frozen=True)
 class Details:
     last: Record  # of the last record, what describes the whole run
+    metrics: Sequence[str]  # those that it recorded beside accuracy
     losses: np.ndarray  # by step, NaN where there is none
     step_times: np.ndarray
     diagnostics: dict[str, np.ndarray]  # (step, domain, IN or OUT)
@@ -29,6 +31,7 @@ class Details:
 
         return cls(
             {key: records[-1][key] for key in _LASTING if key in records[-1]},
+            [info.name for info in recorded_metrics(records[-1])],
             _numbers(record.get("nll", record.get("loss")) for record in records),  # nll is the loss less its penalty
             _numbers(record.get("step_time") for record in records),
             {name: diagnostic(name) for name in records[-1].get("diagnostics", {})},
@@ -42,8 +45,17 @@ class Details:
         args = ours | {name: sorted({*ours.get(name, ()), *theirs.get(name, ())}) for name in (*ADD_ONS, "plugin")}
         return replace(self, last=self.last | {"args": args, "hparams": other.last["hparams"] | self.last["hparams"]})
 
+    def with_evaluation(self, other: "Details", step: np.ndarray, n_steps: int) -> "Details":
+        """With the diagnostics that a later scoring of the model at that step has added."""
+        diagnostics = dict(self.diagnostics)
+        for name, values in other.diagnostics.items():
+            ours = diagnostics.get(name, np.full((n_steps, *values.shape[1:]), np.nan)).copy()
+            ours[step] = np.where(np.isnan(ours[step]), values, ours[step])
+            diagnostics[name] = ours
+        return replace(self, diagnostics=diagnostics)
 
-NO_DETAILS = Details({}, np.empty(0), np.empty(0), {})
+
+NO_DETAILS = Details({}, (), np.empty(0), np.empty(0), {})
 
 
 def _numbers(values: Iterable[Any]) -> np.ndarray:

@@ -10,11 +10,13 @@ from itertools import product
 import numpy as np
 
 from domainbed_drm.core.errors import abridged, counted, log
-from domainbed_drm.core.identity import Setting, describe_setting, differing_keys, hparam_key
+from domainbed_drm.core.identity import Setting, canonical, describe_setting, differing_keys, hparam_key, hparam_name
 from domainbed_drm.core.registry import ALGORITHMS, DATASETS
 from domainbed_drm.core.seeding import run_seed
 from domainbed_drm.core.variants import Variant, merge_variants
+from domainbed_drm.results.evaluations import with_evaluations
 from domainbed_drm.results.loading import RunScores
+from domainbed_drm.results.yardstick import Yardstick
 
 Slot = tuple[tuple[int, ...], int, int]  # held-out domains, trial, draw
 
@@ -25,6 +27,7 @@ class Experiment:
     algorithm: str
     domains: tuple[str, ...]
     setting: Setting
+    yardstick: Yardstick
     runs: dict[Slot, RunScores] = field(default_factory=dict)
     begun: set[Slot] = field(default_factory=set)  # unfinished runs too
     predict_variant: str = ""
@@ -34,6 +37,10 @@ class Experiment:
     @property
     def name(self) -> str:
         return f"{self.algorithm} on {self.dataset}" + (f" [{self.label}]" if self.label else "")
+
+    @property
+    def labelled_algorithm(self) -> str:
+        return f"{self.algorithm} [{self.label}]" if self.label else self.algorithm
 
     @cached_property
     def trials(self) -> list[int]:
@@ -48,7 +55,9 @@ class Experiment:
         """The variants of all its runs, by name, in the order of the tables."""
         descriptions = _distinct_descriptions(self.runs.values())
         descriptions.sort(key=lambda variants: (-len(variants), [variant.name for variant in variants]))
-        return merge_variants([*descriptions, [Variant("")]])
+        variants = merge_variants([*descriptions, [Variant("")]]).values()
+        # Those of sweep evaluate come last, and not in the order in which they were scored.
+        return {v.name: v for v in sorted(variants, key=lambda v: (v.family, v.name) if v.afterwards else ("", ""))}
 
     @cached_property
     def variants(self) -> list[str]:
@@ -79,6 +88,7 @@ def _distinct_descriptions(runs: Iterable[RunScores]) -> list[tuple[Variant, ...
 
 def group_runs(runs: Sequence[RunScores], unrecorded: Sequence[str], include_incomplete: bool) -> list[Experiment]:
     """Experiments in the order of the tables. Warns of every run that is left out."""
+    runs = with_evaluations(runs)
     groups = defaultdict(list)
     for run in runs:
         groups[run.dataset, run.algorithm, run.domains, json.dumps(run.setting, sort_keys=True)].append(run)
@@ -110,18 +120,27 @@ def by_dataset(experiments: Sequence[Experiment]) -> list[list[Experiment]]:
     return list(groups.values())
 
 
-def baseline_of(experiment: Experiment, group: Sequence[Experiment], algorithm: str) -> Experiment | None:
-    """The experiment of `algorithm` with the same setting, but for hyperparameters that only one of the two has."""
-    if experiment.algorithm == algorithm:
+def baseline_of(experiment: Experiment, group: Sequence[Experiment], name: str) -> Experiment | None:
+    """The nearest one of that algorithm, or with that label, whose setting differs at most in hyperparameters."""
+    named = [other for other in group if name in (other.algorithm, other.labelled_algorithm)]
+    if experiment in named and len(named) == 1:
         return experiment
+    comparable = [
+        other for other in named if all(map(hparam_name, differing_keys([experiment.setting, other.setting])))
+    ]
+    if experiment in named:  # an ablation of the baseline itself is set against its plainest row
+        return min(comparable, key=lambda other: len(other.setting))
 
-    def differences(other: Experiment) -> list[str]:
-        shared = {hparam_key(name) for name in experiment.hparam_names & other.hparam_names}
-        keys = differing_keys([experiment.setting, other.setting])
-        return [key for key in keys if key in shared or not key.startswith(hparam_key(""))]
+    def distance(other: Experiment) -> tuple[int, int]:
+        return len(shared_differences(experiment, other)), len(differing_keys([experiment.setting, other.setting]))
 
-    matching = [other for other in group if other.algorithm == algorithm and not differences(other)]
-    return min(matching, key=lambda other: len(differing_keys([experiment.setting, other.setting])), default=None)
+    return min(comparable, key=distance, default=None)
+
+
+def shared_differences(one: Experiment, other: Experiment) -> list[str]:
+    """The hyperparameters that both have, and set differently."""
+    shared = {hparam_key(name): name for name in one.hparam_names & other.hparam_names}
+    return [shared[key] for key in differing_keys([one.setting, other.setting]) if key in shared]
 
 
 def _experiments_of(runs: list[RunScores], include_incomplete: bool) -> list[Experiment]:
@@ -134,9 +153,9 @@ def _experiments_of(runs: list[RunScores], include_incomplete: bool) -> list[Exp
         seed = run.seed if by_hand else None
         if seed not in experiments:
             setting = run.setting | ({"seed": seed} if by_hand else {})
-            experiments[seed] = Experiment(run.dataset, run.algorithm, run.domains, setting)
+            experiments[seed] = Experiment(run.dataset, run.algorithm, run.domains, setting, run.yardstick)
             experiments[seed].predict_variant = run.predict_variant
-            experiments[seed].hparam_names = run.hparam_names
+            experiments[seed].hparam_names = frozenset(run.hparams)
         experiment = experiments[seed]
         experiment.begun.add(_slot(run))
         if not (run.finished or include_incomplete):
@@ -163,4 +182,11 @@ def _label(experiments: Sequence[Experiment]) -> None:
         settings = [e.setting | {"domains": "/".join(e.domains)} for e in group]
         keys = differing_keys(settings)
         for experiment, setting in zip(group, settings, strict=True):
-            experiment.label = describe_setting(setting, keys)
+            unset = [key for key in keys if key not in setting and hparam_name(key) in experiment.hparam_names]
+            experiment.label = describe_setting(setting | {key: _used_value(experiment, key) for key in unset}, keys)
+
+
+def _used_value(experiment: Experiment, key: str) -> object:
+    """Of a hyperparameter that nothing fixed."""
+    first, *others = [run.hparams.get(hparam_name(key) or "") for run in experiment.runs.values()] or ["default"]
+    return canonical(first) if all(value == first for value in others) else "searched"

@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Self
 from domainbed_drm.core.console import showing_warnings
 from domainbed_drm.core.errors import log, unknown
 from domainbed_drm.core.identity import PLACE
+from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.options import Option, Several, accepted, choice
+from domainbed_drm.core.records import with_metrics_by_name
 from domainbed_drm.results.experiments import Experiment, group_runs
 from domainbed_drm.results.inputs import stored_runs
 from domainbed_drm.results.loading import load_runs
+from domainbed_drm.results.quoted import refuse_quoting
 from domainbed_drm.results.rendering import as_text
 from domainbed_drm.results.report import Request
 from domainbed_drm.results.selection import RULES
@@ -22,7 +25,6 @@ from domainbed_drm.results.tables import TABLES, default_reports
 if TYPE_CHECKING:
     import pandas as pd
 
-METRICS = ("accuracy",)
 _RULES = Several(choice(*RULES), may_be_empty=False)
 
 
@@ -32,14 +34,19 @@ class Results:
     def __init__(self, inputs: Iterable[str | os.PathLike[str]], include_incomplete: bool = False):
         self.inputs = list(dict.fromkeys(Path(os.path.expanduser(given)).absolute() for given in inputs))
         self.include_incomplete = include_incomplete
-        self._experiments: list[Experiment] = []
+        self._loaded: dict[tuple[str, str], list[Experiment]] = {}
 
     def load(self) -> Self:
-        """Read the tables' numbers now, unless that is done."""
-        if not self._experiments:
-            with showing_warnings():
-                self._experiments = group_runs(*load_runs(self.inputs, details=True), self.include_incomplete)
+        """Read the tables' accuracies now, unless that is done."""
+        self._experiments()
         return self
+
+    def _experiments(self, metric: str = ACCURACY, select_by: str = ACCURACY) -> list[Experiment]:
+        if (metric, select_by) not in self._loaded:
+            with showing_warnings():
+                runs, unrecorded = load_runs(self.inputs, True, metric, select_by)
+                self._loaded[metric, select_by] = group_runs(runs, unrecorded, self.include_incomplete)
+        return self._loaded[metric, select_by]
 
     @cached_property
     def records(self) -> "pd.DataFrame":
@@ -52,15 +59,18 @@ class Results:
                 place = {name: record["args"].get(name) for name in PLACE}
                 place["test_envs"] = tuple(place["test_envs"] or ())
                 record.pop("variant_info", None)
-                rows.append(place | {"step": record["step"], "done": run.done, "path": run.path} | record)
+                rows.append(
+                    place | {"step": record["step"], "done": run.done, "path": run.path} | with_metrics_by_name(record)
+                )
         return pd.json_normalize(rows)
 
     def table(
         self,
         name: str = "benchmark",
         selection: str | Sequence[str] | None = None,
-        metric: str = "accuracy",
+        metric: str = ACCURACY,
         *,
+        select_by: str = ACCURACY,
         baseline: str = "ERM",
         baseline_variant: str = "",
         quoted: bool = False,
@@ -70,11 +80,10 @@ class Results:
 
         if name not in TABLES:
             raise unknown("table", str(name), TABLES)
-        if metric not in METRICS:
-            raise unknown("metric", str(metric), METRICS)
+        refuse_quoting(quoted, metric)
         rules = accepted({"selection": selection}, {"selection": Option(_RULES, "")}).get("selection", RULES)
         request = Request(list(dict.fromkeys(rules)), quoted, baseline, baseline_variant)
-        report = TABLES[name](self.load()._experiments, request)
+        report = TABLES[name](self._experiments(str(metric), str(select_by)), request)
         with showing_warnings():
             for warning in report.warnings:
                 log.warning("%s", warning)
@@ -82,7 +91,7 @@ class Results:
 
     def __str__(self) -> str:
         """The tables under training-domain selection, for reading."""
-        reports = default_reports(self.load()._experiments, Request(["training_domain"]))
+        reports = default_reports(self._experiments(), Request(["training_domain"]))
         return as_text([table for report in reports for table in report.tables])
 
     def __repr__(self) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from domainbed_drm.core.errors import InputError, describe, log
-from domainbed_drm.core.records import DONE, RESULTS, StoredRun, read_records
+from domainbed_drm.core.records import DONE, EVALUATIONS, RESULTS, StoredRun, read_records
 from domainbed_drm.results.pack import read_pack
 
 
@@ -35,3 +35,5 @@ def run_folders(root: Path) -> Iterator[str]:
     for folder in (str(root), *(f"{root}/{name}" for name in names)):
         if os.path.isfile(f"{folder}/{RESULTS}") or os.path.isfile(f"{folder}/failure.json"):
             yield folder
+    if EVALUATIONS in names and os.path.isdir(root / EVALUATIONS) and not (root / EVALUATIONS / RESULTS).exists():
+        yield from run_folders(root / EVALUATIONS)

@@ -1,22 +1,26 @@
 """Turns records, ours or DomainBed's, into arrays, and keeps only what tables need."""
 
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from itertools import chain, pairwise
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from domainbed_drm.core.catalogue import CATALOGUE
 from domainbed_drm.core.errors import InputError, describe, log
-from domainbed_drm.core.identity import ADD_ONS, Setting, hparam_key, identity_of, setting_of
-from domainbed_drm.core.records import RESULTS, Record, StoredRun, accuracy_key
+from domainbed_drm.core.identity import Setting, add_ons_of, hparam_key, identity_of, setting_of
+from domainbed_drm.core.metrics import ACCURACY, MetricInfo
+from domainbed_drm.core.records import RESULTS, Record, StoredRun, accuracy_key, outcome_of
+from domainbed_drm.core.registry import METRICS
 from domainbed_drm.core.variant_reading import variants_of
 from domainbed_drm.core.variants import Variant, merge_variants
 from domainbed_drm.results.details import NO_DETAILS, Details
 from domainbed_drm.results.inputs import stored_runs
+from domainbed_drm.results.yardstick import Yardstick, metric_values, recorded_metrics
 
 IN, OUT = 0, 1
 
@@ -31,19 +35,35 @@ class RunScores:
     draw: int
     seed: int | None
     setting: Setting
-    add_ons: list[list[str]]  # its hooks, and its adapters
+    add_ons: dict[str, list[str]]  # its hooks, and its adapters
     domains: tuple[str, ...]
     steps: np.ndarray
     variants: tuple[str, ...]  # "" first, for the algorithm's own predict
     described: tuple[Variant, ...]  # those, and any that selection picks from them
-    accuracies: np.ndarray  # (variant, step, domain, IN or OUT), NaN where not scored
+    scores: np.ndarray  # of the metric to show, as (variant, step, domain, IN or OUT); NaN where not scored
+    criteria: np.ndarray  # the same, of the metric that selects
     predict_variant: str
-    hparam_names: frozenset[str]
+    hparams: Mapping[str, Any]
     finished: bool
     has_last_step: bool
     diverged: bool
     single_source: bool
     details: Details
+    outcome: list[Any]
+    start: int | None  # a checksum of the first weights, in a sweep that shares them
+    evaluation: Record | None  # where this is no run, but a later scoring of one: what it scored
+    yardstick: Yardstick = field(default_factory=Yardstick)
+
+    @property
+    def cell(self) -> tuple[object, ...]:
+        """What the runs have in common among which a rule selects."""
+        setting = json.dumps(self.setting, sort_keys=True)
+        return self.dataset, self.algorithm, self.domains, setting, self.test_envs, self.trial
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for the same training under other hooks or adapters, and for its evaluations."""
+        return *self.cell, self.draw, self.seed
 
     @property
     def sources(self) -> list[int]:
@@ -56,28 +76,43 @@ class RunScores:
             self,
             variants=(*self.variants, *(other.variants[row] for row in rows)),
             described=tuple(merge_variants([self.described, other.described]).values()),
-            accuracies=np.concatenate([self.accuracies, other.accuracies[rows]]),
+            scores=np.concatenate([self.scores, other.scores[rows]]),
+            criteria=np.concatenate([self.criteria, other.criteria[rows]]),
             details=self.details.joined_with(other.details),
         )
 
 
-def load_runs(inputs: Sequence[str | Path], details: bool = False) -> tuple[list[RunScores], list[str]]:
-    """The runs in these folders or packs, and the paths of those that ended before their first record."""
+@dataclass
+class _Reading:
+    details: bool
+    metric: str
+    select_by: str
+    recorded: set[MetricInfo] = field(default_factory=set)
+
+
+def load_runs(
+    inputs: Sequence[str | Path], details: bool = False, metric: str = ACCURACY, select_by: str = ACCURACY
+) -> tuple[list[RunScores], list[str]]:
+    """The runs and evaluations in these folders or packs, and the paths of those that have no record."""
     runs: list[RunScores] = []
     unrecorded: list[str] = []
+    reading = _Reading(details, metric, select_by)
     for root in dict.fromkeys(Path(given) for given in inputs):
         before = len(runs)
         for stored in stored_runs(root):
-            if found := _attempts(stored, details):
+            if found := _attempts(stored, reading):
                 runs += found
             else:
                 unrecorded.append(stored.path)
         if len(runs) == before:
             raise InputError(f"the input {root} has no records: no {RESULTS} with any, in it or in its subfolders")
+    yardstick = Yardstick.named(metric, select_by, reading.recorded)
+    for run in runs:
+        run.yardstick = yardstick
     return runs, unrecorded
 
 
-def _attempts(stored: StoredRun, details: bool) -> list[RunScores]:
+def _attempts(stored: StoredRun, reading: _Reading) -> list[RunScores]:
     # DomainBed appends, so one file may hold several attempts, even at different runs.
     attempts = [[record] for record in stored.records[:1]]
     try:
@@ -90,13 +125,13 @@ def _attempts(stored: StoredRun, details: bool) -> list[RunScores]:
             else:
                 attempts[-1].append(record)
         # The latest attempt takes precedence.
-        return [_scores(stored, records, len(attempts) > 1, details) for records in reversed(attempts)]
+        return [_scores(stored, records, len(attempts) > 1, reading) for records in reversed(attempts)]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         log.warning("%s/%s: skipped, since its records can't be read (%s)", stored.path, RESULTS, describe(error))
         return []
 
 
-def _scores(stored: StoredRun, records: list[Record], is_shared: bool, details: bool) -> RunScores:
+def _scores(stored: StoredRun, records: list[Record], is_shared: bool, reading: _Reading) -> RunScores:
     last = records[-1]
     args = last["args"]
     domains = _domains(last)
@@ -104,13 +139,13 @@ def _scores(stored: StoredRun, records: list[Record], is_shared: bool, details: 
     if not test_envs or not all(domain in range(len(domains)) for domain in test_envs):
         raise ValueError(f"test_envs {args['test_envs']} is out of range")
 
-    keys = _accuracy_keys(len(domains))
     variants = _variant_names(records)
-    tables = [records]
-    for name in variants:
-        tables.append([record["variants"].get(name, {}) for record in records])
-    values = chain.from_iterable(map(scores.get, keys) for table in tables for scores in table)
-    accuracies = np.fromiter(values, float)  # None becomes NaN
+    shown = metric_values(records, variants, len(domains), reading.metric)
+    criteria = shown
+    if reading.select_by != reading.metric:
+        criteria = metric_values(records, variants, len(domains), reading.select_by)
+    if not {reading.metric, reading.select_by} <= METRICS.builtins.keys():
+        reading.recorded.update(info for record in records for info in recorded_metrics(record))
 
     setting = setting_of(args) | ({"data": args["dataset_digest"][:8]} if args.get("dataset_digest") else {})
     if "format_version" not in last:
@@ -125,19 +160,23 @@ def _scores(stored: StoredRun, records: list[Record], is_shared: bool, details: 
         draw=int(args["hparams_seed"]),
         seed=args.get("seed"),
         setting=setting,
-        add_ons=[args.get(name) or [] for name in ADD_ONS],
+        add_ons=add_ons_of(args),
         domains=domains,
         steps=np.array([record["step"] for record in records]),
         variants=("", *variants),
         described=variants_of(last | {"variants": variants}, len(domains) - len(test_envs)),
-        accuracies=accuracies.reshape(len(tables), len(records), len(domains), 2),
+        scores=shown,
+        criteria=criteria,
         predict_variant=last.get("predict_variant", ""),
-        hparam_names=_one_copy(frozenset(last.get("hparams") or ())),
+        hparams=last.get("hparams") or {},
         finished=stored.done and (reached_end or not is_shared),
         has_last_step=reached_end or not (stored.damaged and stored.done),
         diverged=last["diverged"] if "diverged" in last else _lost_its_loss(records),
         single_source=bool(args.get("single_source")),
-        details=Details.of(records, len(domains)) if details else NO_DETAILS,
+        details=Details.of(records, len(domains)) if reading.details else NO_DETAILS,
+        outcome=outcome_of(last),
+        start=last.get("start"),
+        evaluation=last.get("evaluation") if last.get("format_version", 1) > 1 else None,
     )
 
 
@@ -145,17 +184,6 @@ def _variant_names(records: list[Record]) -> list[str]:
     names = list(records[-1].get("variants") or ())
     if names and records[-1].get("format_version", 1) == 1:  # a hook's model may come late; these never did
         return [name for name in names if all(name in record["variants"] for record in records)]
-    return names
-
-
-@cache
-def _accuracy_keys(n_domains: int) -> list[str]:
-    return [accuracy_key(domain, part) for domain in range(n_domains) for part in ("in", "out")]
-
-
-@cache
-def _one_copy(names: frozenset[str]) -> frozenset[str]:
-    """Thousands of runs have the same names."""
     return names
 
 

@@ -49,7 +49,7 @@ def html_page(
     warnings: Sequence[str],
 ) -> str:
     reports = default_reports(experiments, request)
-    sections = [_Section("Accuracy", tables=_filled(reports))]
+    sections = [_Section("Accuracy" if experiments[0].yardstick.is_usual else "Benchmark", tables=_filled(reports))]
     for name, heading in _SECTIONS.items():
         try:
             reports.append(TABLES[name](experiments, request))

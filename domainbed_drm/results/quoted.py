@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from domainbed_drm.core.catalogue import CATALOGUE
+from domainbed_drm.core.catalogue import CATALOGUE, OfficialMetric
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.results.cells import Cell
 from domainbed_drm.results.rows import PRINTED_NAMES
 
@@ -18,6 +20,11 @@ PAPER_NOTE = (
     "It names no selection rule, but its ERM and IRM figures are DomainBed's under the oracle. "
     "Its DRM figures need the batch scope."
 )
+LATER_NOTE = (
+    "(quoted) averages alone: from the authors' repositories (SWAD, Cha et al., 2021; MIRO, Cha et al., 2022; SMA and "
+    "EoA, Arpit et al., 2022; DiWA with 60 runs, Ramé et al., 2022), not run here. They use a fine-tuned ResNet-50, "
+    "and narrower searches than DomainBed's."
+)
 THEORY_NOTE = "(theory): not runs. A quarter of the labels are flipped, so a digit's shape alone gives 75%."
 _THEORY = {"Random guess": 50.0, "Optimal invariant model": 75.0}
 
@@ -27,7 +34,7 @@ class GivenRow:
     algorithm: str
     origin: str  # stands as the setting in CSV and JSON
     note: str
-    test: Sequence[Cell]  # for each domain, then Avg
+    test: Sequence[Cell | None]  # for each domain, then Avg; None where it wasn't published
     train: Sequence[Cell] = ()
 
     @property
@@ -35,10 +42,23 @@ class GivenRow:
         return f"{PRINTED_NAMES.get(self.algorithm, self.algorithm)} ({self.origin.partition(':')[0]})"
 
 
+def refuse_quoting(quoted: bool, metric: str) -> None:
+    if quoted and metric != ACCURACY:
+        raise InputError(f"the published figures are accuracies, so none can be quoted beside {metric}")
+
+
 def domainbed_rows(rule: str, dataset: str, domains: Sequence[str]) -> Iterator[GivenRow]:
     if _is_the_benchmark(dataset, domains):
         for algorithm, text in _published()["domainbed"][rule].get(dataset, {}).items():
             yield GivenRow(algorithm, "quoted: DomainBed 2020", DOMAINBED_NOTE, _cells(text))
+
+
+def later_rows(rule: str, dataset: str, domains: Sequence[str]) -> Iterator[GivenRow]:
+    if rule == "training_domain" and _is_the_benchmark(dataset, domains):
+        for method, averages in _published()["later"].items():
+            if dataset in averages:
+                cells = [*(None for _ in domains), Cell(averages[dataset], None, None)]
+                yield GivenRow(method, "quoted: its authors", LATER_NOTE, cells)
 
 
 def paper_rows(dataset: str, domains: Sequence[str]) -> Iterator[GivenRow]:
@@ -52,6 +72,10 @@ def theory_rows(dataset: str, domains: Sequence[str]) -> Iterator[GivenRow]:
         for name, accuracy in _THEORY.items():
             cells = [Cell(accuracy, None, None)] * (len(domains) + 1)
             yield GivenRow(name, "theory", THEORY_NOTE, cells, cells)
+
+
+def official_metric(dataset: str, domains: Sequence[str]) -> OfficialMetric | None:
+    return CATALOGUE[dataset].official if _is_the_benchmark(dataset, domains) else None
 
 
 def _is_the_benchmark(dataset: str, domains: Sequence[str]) -> bool:

@@ -18,17 +18,19 @@ class _Style:
     plus_minus: str
     layout: str
 
-    def entry(self, entry: Entry) -> str:
+    def entry(self, entry: Entry, decimals: int) -> str:
         if not isinstance(entry, Cell):
             return "X" if entry is None else self.escape(entry)
-        if isinstance(entry, Difference):
-            text = f"{entry.mean:+z.1f}" + (" [{:+z.1f}, {:+z.1f}]".format(*entry.interval) if entry.interval else "")
-        else:
-            text = f"{entry.mean:.1f}" + ("" if entry.stderr is None else f" {self.plus_minus} {entry.stderr:.1f}")
+        number = f"{{:{'+z' * isinstance(entry, Difference)}.{decimals}f}}".format
+        text = number(entry.mean)
+        if isinstance(entry, Difference) and entry.interval:
+            text += f" [{number(entry.interval[0])}, {number(entry.interval[1])}]"
+        elif entry.stderr is not None:
+            text += f" {self.plus_minus} {number(entry.stderr)}"
         return text + f" {DIVERGED_MARK}" * entry.diverged
 
     def grid(self, table: Table) -> str:
-        rows = [[self.entry(entry) for entry in row] for row in table.rows]
+        rows = [[self.entry(entry, table.decimals) for entry in row] for row in table.rows]
         return tabulate(rows, [self.escape(h) for h in table.headers], self.layout, disable_numparse=True)
 
 

@@ -15,6 +15,7 @@ from domainbed_drm.results.rows import (
     setting_notes,
 )
 from domainbed_drm.results.selection import HEADINGS, RULES
+from domainbed_drm.results.yardstick import Yardstick
 
 AVERAGE = "Avg"
 DIVERGED_MARK = "!"
@@ -48,6 +49,7 @@ class Table:
     rows: list[list[Entry]]
     notes: list[str]
     commands: list[str] = field(default_factory=list)
+    decimals: int = 1
 
 
 @dataclass
@@ -69,15 +71,19 @@ class Report:
 
     def add_cells(self, rule: str, row: Row, cells: Sequence[Cell | None], **more: str) -> None:
         for domain, cell in zip([*row.experiment.domains, AVERAGE], cells, strict=True):
-            if cell:
-                self.add_line(rule, row, test_env=domain, **more, **_numbers(cell))
-                if cell.diverged and not row.variant and domain != AVERAGE:
-                    self.notes.append(f"{row.experiment.name}, {domain}, {rule}: {DIVERGED_NOTE}")
+            self.add_cell(rule, row, domain, cell, **more)
 
-    def add_given(self, rule: str, like: Experiment, row: GivenRow, cells: Sequence[Cell], **more: str) -> None:
+    def add_cell(self, rule: str, row: Row, column: str, cell: Cell | None, **more: str) -> None:
+        if cell:
+            self.add_line(rule, row, test_env=column, **more, **_numbers(cell))
+            if cell.diverged and not row.variant and column != AVERAGE:
+                self.notes.append(f"{row.experiment.name}, {column}, {rule}: {DIVERGED_NOTE}")
+
+    def add_given(self, rule: str, like: Experiment, row: GivenRow, cells: Sequence[Cell | None], **more: str) -> None:
         key = dict(zip(ROW_COLUMNS, (rule, like.dataset, row.algorithm, "", row.origin), strict=True))
         for domain, cell in zip([*like.domains, AVERAGE], cells, strict=True):
-            self.lines.append(key | {"test_env": domain} | more | _numbers(cell))
+            if cell:
+                self.lines.append(key | {"test_env": domain} | more | _numbers(cell))
         self.notes.append(row.note)
 
     def add_table(
@@ -104,13 +110,16 @@ class Report:
             marks.append(ORACLE_NOTE)
         grid = [[row.title or row.of.title, *row.entries] for row in rows] + list(given)
         title = f"{title}, model selection method: {HEADINGS[rule]}"
-        self.tables.append(Table(title, headers, grid if cells else [], list(dict.fromkeys(marks + notes))))
+        yardstick = rows[0].of.experiment.yardstick if rows else Yardstick()
+        notes = list(dict.fromkeys(yardstick.notes() + marks + notes))
+        self.tables.append(Table(title, headers, grid if cells else [], notes, decimals=yardstick.decimals))
         return self.tables[-1]
 
     def explain(self, experiments: Sequence[Experiment], rule: str, missing: list[str] | None = None) -> list[str]:
         """The notes under a table of these experiments."""
         missing = missing_notes(experiments, rule) if missing is None else missing
         settings = setting_notes(experiments)
+        self.notes += experiments[0].yardstick.notes()
         if rule == "oracle":
             self.notes.append(ORACLE_NOTE)
         self.notes += [f"{experiments[0].dataset}: {note}" for note in settings]

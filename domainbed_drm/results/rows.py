@@ -1,15 +1,19 @@
 """What all tables share: an experiment's rows under a rule, their names, and the notes that explain them."""
 
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
+import numpy as np
+
 from domainbed_drm.core.errors import abridged, counted
 from domainbed_drm.core.identity import describe_setting, differing_keys, hparam_key
+from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.variants import Variant
 from domainbed_drm.results.experiments import Experiment
-from domainbed_drm.results.selection import ByTrial, select
+from domainbed_drm.results.selection import ByTrial, select, winners
 
 PRINTED_NAMES = {"DRM_CORAL": "DRM+CORAL", "ERM_Gray": "ERM (gray)"}
 TRANSDUCTIVE_MARK = "*"
@@ -93,9 +97,10 @@ def setting_notes(experiments: Sequence[Experiment]) -> list[str]:
 
     algorithms_with: dict[str, list[str]] = defaultdict(list)
     for experiment in experiments:
-        given = describe_setting(experiment.setting, [key for key in differing if key in experiment.setting])
-        if own := _joined("" if is_same_size else sizes[experiment], "" if given == experiment.label else given):
-            algorithms_with[own].append(experiment.algorithm)
+        given = [describe_setting(experiment.setting, [key]) for key in sorted(differing) if key in experiment.setting]
+        unlabelled = [fact for fact in given if f", {fact}, " not in f", {experiment.label}, "]
+        if own := _joined("" if is_same_size else sizes[experiment], *unlabelled):
+            algorithms_with[own].append(experiment.labelled_algorithm)
     if algorithms_with:
         groups = [f"{', '.join(names)}: {own}" for own, names in algorithms_with.items()]
         notes.append(f"Rows differ: {'; '.join(groups)}.")
@@ -103,7 +108,7 @@ def setting_notes(experiments: Sequence[Experiment]) -> list[str]:
 
 
 def frozen_notes(experiments: Sequence[Experiment]) -> list[str]:
-    frozen = [e.algorithm for e in experiments if e.setting.get(hparam_key("freeze_backbone"))]
+    frozen = [e.labelled_algorithm for e in experiments if e.setting.get(hparam_key("freeze_backbone"))]
     if not frozen:
         return []
     whose = "" if len(frozen) == len(experiments) else f" in the freeze_backbone rows of {', '.join(frozen)}"
@@ -128,8 +133,10 @@ def missing_notes(experiments: Iterable[Experiment], rule: str) -> list[str]:
             needed += combinations(domains, 2)
         notes += missing_note(experiment, needed)
         variants = {run.variants for run in experiment.runs.values() if len(run.test_envs) == 1}
-        if partial := [name for name in experiment.variants if variants and any(name not in v for v in variants)]:
+        trained = [name for name in experiment.variants if not experiment.described[name].afterwards]
+        if partial := [name for name in trained if variants and any(name not in v for v in variants)]:
             notes.append(f"Only some runs of {experiment.name} scored {abridged(partial, 3)}.")
+        notes += unscored_notes(experiment, rule, [(domain,) for domain in domains])
     if without_pairs:
         names = abridged(list(dict.fromkeys(experiment.algorithm for experiment in without_pairs)), 8)
         notes.append(
@@ -145,3 +152,35 @@ def missing_note(experiment: Experiment, needed: Iterable[tuple[int, ...]]) -> l
         return []
     runs = f"{counted(len(missing), 'run')} of {experiment.name}"
     return [f"Missing or unfinished: {runs}, holding out {abridged(missing, 6)}."]
+
+
+def unscored_notes(experiment: Experiment, rule: str, held_out: Iterable[tuple[int, ...]]) -> list[str]:
+    """Of the runs that selection can't weigh, and the selected models that have no score to show."""
+    yardstick = experiment.yardstick
+    notes: list[str] = []
+    if yardstick.is_usual and not any(variant.afterwards for variant in experiment.described.values()):
+        return notes
+    if blind := sum(bool(np.isnan(run.criteria[0]).all()) for run in experiment.runs.values()):
+        notes.append(
+            f"Selection leaves out {counted(blind, 'run')} of {experiment.name} that recorded no "
+            f"{yardstick.select_by.name}. Only training again can add it for every step."
+        )
+    lacking = Counter[str]()
+    for test_envs in held_out:
+        for target in test_envs:
+            lacking.update(
+                name for _, name, won in winners(experiment, rule, test_envs, target) if math.isnan(won.test)
+            )
+    if lacking:
+        rows = [Row(experiment, name, []) for name in lacking]
+        listed = abridged(
+            [f"{row.name} ({lacking[row.variant]})" for row in sorted(rows, key=lambda r: not r.is_headline)]
+        )
+        remedy = "sweep evaluate scores those that were kept"
+        if yardstick.select_by.name != ACCURACY:
+            remedy = "the kept models, and the steps that --eval selected scores, are those that accuracy selects"
+        notes.append(
+            f"Under {rule}, selected models with no {yardstick.shown.name} on {experiment.dataset} are left out of "
+            f"their cells: {listed}; {remedy}."
+        )
+    return notes

@@ -1,46 +1,52 @@
 """DomainBed's three rules for choosing a step and a draw of hyperparameters."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from domainbed_drm.core.selection import best_steps, mean_validation
+from domainbed_drm.core.selection import best_steps
+from domainbed_drm.core.variants import Family, Variant
 from domainbed_drm.results.experiments import Experiment
 from domainbed_drm.results.loading import IN, OUT, RunScores
 
 
 class Selected(NamedTuple):
-    validation: float
+    validation: float  # the higher the better, whatever the metric
     test: float
     run: RunScores
-    variant: int  # these two index the run's accuracies
+    variant: int  # these two index the run's scores
     step: int
 
     def on_sources(self, part: int) -> float:
-        return float(self.run.accuracies[self.variant, self.step, self.run.sources, part].mean())
+        return float(self.run.scores[self.variant, self.step, self.run.sources, part].mean())
 
 
 ByTrial = dict[int, Selected]
-# A rule gives each variant's validation accuracy at each step of a run, and NaN where it may not choose.
+# A rule gives each variant's merit at each step of a run, and NaN where it may not choose.
 Rule = Callable[[Experiment, RunScores, int], np.ndarray]
 
 
+def source_merit(run: RunScores) -> np.ndarray:
+    return run.yardstick.merit(run.criteria[:, :, run.sources, OUT])
+
+
 def _training_domain(experiment: Experiment, run: RunScores, target: int) -> np.ndarray:
-    return mean_validation(run.accuracies[:, :, run.sources, OUT])
+    return source_merit(run)
 
 
 def _oracle(experiment: Experiment, run: RunScores, target: int) -> np.ndarray:
-    validation = np.full(run.accuracies.shape[:2], np.nan)
+    validation = np.full(run.criteria.shape[:2], np.nan)
     if run.has_last_step:
-        validation[:, -1] = run.accuracies[:, -1, target, OUT]
+        validation[:, -1] = run.yardstick.merit(run.criteria[:, -1, target, OUT, None])
     return validation
 
 
 def _leave_one_out(experiment: Experiment, run: RunScores, target: int) -> np.ndarray:
     sources = run.sources
-    validation = np.full((*run.accuracies.shape[:2], len(sources)), np.nan)
+    validation = np.full((*run.criteria.shape[:2], len(sources)), np.nan)
     for column, domain in enumerate(sources):
         pair = experiment.runs.get(((min(target, domain), max(target, domain)), run.trial, run.draw))
         if pair is None:
@@ -51,8 +57,8 @@ def _leave_one_out(experiment: Experiment, run: RunScores, target: int) -> np.nd
             _, ours, theirs = np.intersect1d(run.steps, pair.steps, return_indices=True)
         for row, variant in enumerate(run.variants):
             if variant in pair.variants:
-                validation[row, ours, column] = pair.accuracies[pair.variants.index(variant), theirs, domain, IN]
-    return mean_validation(validation)
+                validation[row, ours, column] = pair.criteria[pair.variants.index(variant), theirs, domain, IN]
+    return run.yardstick.merit(validation)
 
 
 RULES: dict[str, Rule] = {"training_domain": _training_domain, "leave_one_out": _leave_one_out, "oracle": _oracle}
@@ -66,8 +72,19 @@ HEADINGS = {
 def select(experiment: Experiment, rule: str, test_envs: tuple[int, ...], target: int) -> dict[str, ByTrial]:
     """For each variant and trial, the model that the rule chooses among the runs that hold out `test_envs`."""
     chosen: dict[str, ByTrial] = defaultdict(dict)
+    for trial, variant, selected in winners(experiment, rule, test_envs, target):
+        if not math.isnan(selected.test):
+            chosen[variant][trial] = selected
+    return dict(chosen)
+
+
+def winners(
+    experiment: Experiment, rule: str, test_envs: tuple[int, ...], target: int
+) -> Iterator[tuple[int, str, Selected]]:
+    """With each one's trial and variant. Where its test score is missing, no other model takes its place."""
     left_out = experiment.incomparable if rule == "leave_one_out" else set()
     picking = [variant for variant in experiment.described.values() if variant.picks_from]
+    following = [variant.name for variant in experiment.described.values() if _follows(variant, rule)]
     for trial in experiment.trials:
         runs = (experiment.runs.get((test_envs, trial, draw)) for draw in experiment.draws)
         best: dict[str, Selected] = {}
@@ -77,10 +94,21 @@ def select(experiment: Experiment, rule: str, test_envs: tuple[int, ...], target
         for picker in picking:
             if candidates := [best[name] for name in picker.picks_from if name in best]:
                 best[picker.name] = max(candidates, key=lambda candidate: candidate.validation)  # ties: the first
-        for variant, selected in best.items():
-            if variant not in left_out:
-                chosen[variant][trial] = selected
-    return dict(chosen)
+        for variant in following if "" in best else ():
+            best[variant] = _on_the_same_model(best[""], variant, target)
+        yield from ((trial, variant, selected) for variant, selected in best.items() if variant not in left_out)
+
+
+def _follows(variant: Variant, rule: str) -> bool:
+    """An ensemble's members were chosen on the sources' validation data, so it belongs to that rule alone."""
+    return variant.afterwards and (variant.family != Family.RUNS or rule == "training_domain")
+
+
+def _on_the_same_model(own: Selected, variant: str, target: int) -> Selected:
+    if variant not in own.run.variants:
+        return own._replace(test=math.nan)
+    row = own.run.variants.index(variant)
+    return own._replace(test=own.run.scores.item(row, own.step, target, IN), variant=row)
 
 
 def _candidates(
@@ -89,6 +117,6 @@ def _candidates(
     for run in runs:
         validation = rule(experiment, run, target)
         for row, step in enumerate(best_steps(validation).tolist()):
-            best, test = validation.item(row, step), run.accuracies.item(row, step, target, IN)
-            if best >= 0 and test >= 0:  # neither is NaN
+            best, test = validation.item(row, step), run.scores.item(row, step, target, IN)
+            if not math.isnan(best):
                 yield run.variants[row], Selected(best, test, run, row, step)

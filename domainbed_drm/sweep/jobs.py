@@ -2,16 +2,19 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from pathlib import Path
+from typing import Any
 
+from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import InputError, log, unknown
 from domainbed_drm.core.files import digest_of
 from domainbed_drm.core.identity import identity_of
 from domainbed_drm.core.registry import absolute_reference, dataset_info, is_own_data
 from domainbed_drm.core.run_folder import RunFolder
+from domainbed_drm.core.scoring_spec import ScoringSpec
 from domainbed_drm.core.seeding import run_seed
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.sweep.options import SweepOptions
@@ -23,7 +26,7 @@ SWEEP_FILES = ".sweep"  # beside the jobs' folders: hidden, and with no records,
 @dataclass(frozen=True, slots=True, eq=False)
 class Job:
     id: str
-    shared: RunSpec  # what the jobs of one dataset and algorithm have in common
+    shared: RunSpec  # what the jobs of one dataset, algorithm and point of the grid have in common
     dataset: str  # the name
     test_envs: tuple[int, ...]
     hparams_seed: int
@@ -62,51 +65,72 @@ class Job:
     def __str__(self) -> str:
         held_out = " ".join(map(str, self.test_envs))
         place = f"test_envs {held_out}, draw {self.hparams_seed}, trial {self.trial_seed}"
+        if isinstance(self.shared, ScoringSpec):
+            place += f", step {self.shared.step}: {self.shared.variant or 'its own variants'}"
         return f"{self.algorithm} on {self.dataset}, {place}"
 
 
 def distinct_specs(jobs: Iterable[Job]) -> list[RunSpec]:
-    """One for each dataset and algorithm."""
-    return list({(job.dataset, job.algorithm): job.shared for job in jobs}.values())
+    """One for each dataset, algorithm and point of the grid."""
+    return [job.shared for job in one_of_each_kind(jobs)]
+
+
+def one_of_each_kind(jobs: Iterable[Job]) -> list[Job]:
+    return list({id(job.shared): job for job in jobs}.values())
 
 
 def make_jobs(options: SweepOptions, *, skip_missing_data: bool = False) -> list[Job]:
     """Every job of the sweep, checked. Algorithms alternate, so early failures and early tables concern them all."""
     datasets = _distinct_datasets(options, skip_missing_data)
-    algorithms = list(dict.fromkeys(options.algorithms))
     draws, trials = range(options.n_hparams_from, options.n_hparams), range(options.n_trials)
-    count = sum(_count_held_out(len(dataset_info(d).domains), options) for d in datasets)
-    count *= len(algorithms) * len(draws) * len(trials)
+    declared = _declared_hparams(options, datasets)
+    count = len(draws) * len(trials) * sum(_count_in_a_draw(options, d, names) for (d, _), names in declared.items())
     if count > MAX_JOBS:
         raise InputError(f"this sweep has {count:,} jobs, and the limit is {MAX_JOBS:,}; launch it in parts")
 
-    declared = {}
-    for dataset, algorithm in product(datasets, algorithms):
-        declared[dataset, algorithm] = (
-            replace(options.run, dataset=dataset, algorithm=algorithm, hparams={}).space().entries
-        )
-    for name in options.run.hparams:
-        if declared and not any(name in names for names in declared.values()):
-            raise unknown("hyperparameter", name, (known for names in declared.values() for known in names))
-    paths = {name: getattr(options.run, name) for name in ("data_dir", "output_dir", "cache_dir")}
-    common = replace(options.run, **{name: path and os.path.abspath(path) for name, path in paths.items()})
-
-    placed = []
+    placed = {}  # by id, since two values of a grid may mean the same
     for (dataset, algorithm), names in declared.items():
         info = dataset_info(dataset)
-        held_out = list(_held_out(len(info.domains), options))
-        hparams = {name: value for name, value in common.hparams.items() if name in names}
-        widest = max(held_out, key=len)
-        shared = replace(common, dataset=dataset, algorithm=algorithm, hparams=hparams, test_envs=widest).resolved()
-        space, identity = shared.space(), identity_of(shared.args())
-        for trial, draw in product(trials, draws):
-            batch_size = space.for_run(draw, trial)["batch_size"]
-            for position, test_envs in enumerate(held_out):
-                seed = run_seed(info.name, algorithm, test_envs, draw, trial)
-                own = {"test_envs": test_envs, "hparams_seed": draw, "trial_seed": trial, "seed": seed}
-                job = Job(digest_of(identity | own), shared, info.name, test_envs, draw, trial, seed, batch_size)
-                placed.append(((trial, draw, position), job))
-    return [job for _, job in sorted(placed, key=lambda pair: pair[0])]
+        held_out = list(_held_out(info, options))
+        for shared in _shared_specs(options, dataset, algorithm, names, widest=max(held_out, key=len)):
+            space, identity = shared.space(), identity_of(shared.args())
+            for trial, draw in product(trials, draws):
+                batch_size = space.for_run(draw, trial)["batch_size"]
+                for position, test_envs in enumerate(held_out):
+                    seed = run_seed(info.name, algorithm, test_envs, draw, trial)
+                    own = {"test_envs": test_envs, "hparams_seed": draw, "trial_seed": trial, "seed": seed}
+                    job = Job(digest_of(identity | own), shared, info.name, test_envs, draw, trial, seed, batch_size)
+                    placed[job.id] = ((trial, draw, position), job)
+    return [job for _, job in sorted(placed.values(), key=lambda pair: pair[0])]
+
+
+def _declared_hparams(options: SweepOptions, datasets: Iterable[str]) -> dict[tuple[str, str], Collection[str]]:
+    """By dataset and algorithm. Each name that the options give must belong to some algorithm."""
+    plain = replace(options.run, hparams={}, search={})
+    declared: dict[tuple[str, str], Collection[str]] = {}
+    for dataset, algorithm in product(datasets, options.algorithms):
+        declared[dataset, algorithm] = replace(plain, dataset=dataset, algorithm=algorithm).space().entries
+    for name in (*options.run.hparams, *options.run.search, *options.grid):
+        if declared and not any(name in names for names in declared.values()):
+            raise unknown("hyperparameter", name, (known for names in declared.values() for known in names))
+    return declared
+
+
+def _shared_specs(
+    options: SweepOptions, dataset: str, algorithm: str, names: Collection[str], widest: tuple[int, ...]
+) -> Iterator[RunSpec]:
+    """One for each point of the grid. An algorithm takes only the hyperparameters that it has."""
+    run = options.run
+    fixed, search, grid = (_only(names, given) for given in (run.hparams, run.search, options.grid))
+    paths = {name: getattr(run, name) for name in ("data_dir", "output_dir", "cache_dir")}
+    run = replace(run, **{name: path and os.path.abspath(path) for name, path in paths.items()})
+    run = replace(run, dataset=dataset, algorithm=algorithm, search=search, test_envs=widest)
+    for values in product(*grid.values()):
+        yield replace(run, hparams=fixed | dict(zip(grid, values, strict=True))).resolved()
+
+
+def _only(names: Collection[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name in names}
 
 
 def _distinct_datasets(options: SweepOptions, skip_missing_data: bool) -> list[str]:
@@ -122,16 +146,25 @@ def _distinct_datasets(options: SweepOptions, skip_missing_data: bool) -> list[s
     return list(by_name.values())
 
 
-def _held_out(n_domains: int, options: SweepOptions) -> Iterator[tuple[int, ...]]:
-    domains = range(n_domains)
+def _held_out(info: DatasetInfo, options: SweepOptions) -> Iterator[tuple[int, ...]]:
+    domains = range(len(info.domains))
     if options.single_source:
         yield from (tuple(domain for domain in domains if domain != source) for source in domains)
         return
-    yield from combinations(domains, 1)
-    if _count_held_out(n_domains, options) > n_domains:
-        yield from combinations(domains, 2)
+    info.refuse_unknown_domains(options.test_envs)
+    wanted = set(options.test_envs or domains)
+    for size in (1, 2) if _has_pairs(info, options) else (1,):
+        yield from filter(wanted.intersection, combinations(domains, size))
 
 
-def _count_held_out(n_domains: int, options: SweepOptions) -> int:
-    with_pairs = n_domains > 2 and not (options.single_test_envs or options.single_source)
-    return n_domains + with_pairs * math.comb(n_domains, 2)
+def _has_pairs(info: DatasetInfo, options: SweepOptions) -> bool:
+    return len(info.domains) > 2 and not (options.single_test_envs or options.single_source)
+
+
+def _count_in_a_draw(options: SweepOptions, dataset: str, names: Collection[str]) -> int:
+    """Without listing them, since they may be far too many."""
+    info = dataset_info(dataset)
+    total = len(info.domains)
+    singles = len(set(options.test_envs)) or total
+    pairs = math.comb(total, 2) - math.comb(max(0, total - singles), 2) if _has_pairs(info, options) else 0
+    return (singles + pairs) * math.prod(len(values) for name, values in options.grid.items() if name in names)

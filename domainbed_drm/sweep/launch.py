@@ -9,6 +9,7 @@ from typing import NamedTuple
 from domainbed_drm.core.console import progress_bar, say
 from domainbed_drm.core.errors import InputError, Unfinished, counted, log
 from domainbed_drm.core.files import check_writable, make_folder
+from domainbed_drm.core.identity import describe_setting
 from domainbed_drm.core.locks import check_locking
 from domainbed_drm.core.plugins import live_classes
 from domainbed_drm.core.registry import LAUNCHERS
@@ -17,6 +18,7 @@ from domainbed_drm.sweep.launchers.base import Launcher
 from domainbed_drm.sweep.options import SweepOptions
 from domainbed_drm.sweep.preflight import Preflight, refuse_renamed_data, warn_of_finished_runs
 from domainbed_drm.sweep.state import State, SweepFolder
+from domainbed_drm.sweep.status import states_text
 
 
 class Tally(NamedTuple):
@@ -41,8 +43,7 @@ class Launch:
         self.sweep = SweepFolder(options.output_dir)
         with self._checking():
             check_writable(self.sweep.path)
-        self.jobs = make_jobs(options, skip_missing_data=options.dry_run)
-        refuse_renamed_data(self.sweep, self.jobs)
+        self.jobs = self._make_jobs()
         self.states = self.sweep.states(job.id for job in self.jobs)
         self.finished = [job for job in self.jobs if self.states[job.id] == State.DONE]
         self.pending = [job for job in self.jobs if self.states[job.id] != State.DONE]
@@ -50,11 +51,14 @@ class Launch:
         self.pending.sort(key=lambda job: self.states[job.id] == State.FAILED)
 
         intention = self._check_pending() if self.pending else ""
-        warn_of_finished_runs(self.finished)
-        say(f"{self._overview()}\n{intention}".strip())
+        self._warn_of_finished()
+        say(f"{self._subject()}\n{self._standing()}\n{intention}".strip())
 
     def listing(self) -> Iterator[str]:
-        return (f"{job.id}  {self.states[job.id]:<12}  {job}\n" for job in self.jobs)
+        for job in self.jobs:
+            varied = {name: job.shared.hparams[name] for name in self.options.grid if name in job.shared.hparams}
+            point = f", {describe_setting(varied, list(varied))}" if varied else ""
+            yield f"{job.id}  {self.states[job.id]:<12}  {job}{point}\n"
 
     def run(self) -> Tally | None:
         """None if the jobs were only handed on, as to Slurm."""
@@ -89,23 +93,38 @@ class Launch:
                 self.launcher.check_classes(live_classes(distinct_specs(self.pending)))
             if where := self.launcher.check():
                 what += f", {where}"
+        verb = "Would run" if self.options.dry_run else "About to run"
+        return f"{verb} {what}. {self._preflight()}"
+
+    def _make_jobs(self) -> list[Job]:
+        jobs = make_jobs(self.options, skip_missing_data=self.options.dry_run)
+        refuse_renamed_data(self.sweep, jobs)
+        return jobs
+
+    def _preflight(self) -> str:
+        """Returns what the jobs will need."""
         preflight = Preflight(self.pending, fetch_weights=not self.options.dry_run)
         for check in preflight.checks():
             with self._checking():
                 check()
-        verb = "Would run" if self.options.dry_run else "About to run"
-        return f"{verb} {what}. {preflight.disk_note(self.sweep.path)}"
+        return preflight.disk_note(self.sweep.path)
 
-    def _overview(self) -> str:
-        options, counts = self.options, Counter(self.states.values())
-        by_state = ", ".join(f"{counts[state]:,} {state.replace('_', ' ')}" for state in State if counts[state])
+    def _warn_of_finished(self) -> None:
+        warn_of_finished_runs(self.finished)
+
+    def _subject(self) -> str:
+        options = self.options
         methods = ", ".join(dict.fromkeys(options.algorithms))
         if add_ons := ", ".join(dict.fromkeys([*options.run.hooks, *options.run.adapters])):
             methods += f" (with {add_ons})"
         datasets = ", ".join(dict.fromkeys(job.dataset for job in self.jobs)) or "no dataset"
         draws = counted(options.n_hparams - options.n_hparams_from, "draw")
-        grid = f"{methods} on {datasets}; {draws}, {counted(options.n_trials, 'trial')}."
-        return f"{grid}\n{counted(len(self.jobs), 'job')} in {options.output_dir}: {by_state or 'none'}."
+        grid = f", a grid over {', '.join(options.grid)}" * bool(options.grid)
+        return f"{methods} on {datasets}; {draws}, {counted(options.n_trials, 'trial')}{grid}."
+
+    def _standing(self) -> str:
+        by_state = states_text(Counter(self.states.values()))
+        return f"{counted(len(self.jobs), 'job')} in {self.options.output_dir}: {by_state}."
 
     def _follow(self) -> dict[Job, str]:
         """The cause of each failure."""

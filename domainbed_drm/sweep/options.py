@@ -1,10 +1,11 @@
 """A sweep's options: the flags of `launch`, the keys of a recipe, and the arguments of `run_sweep`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.core.options import NAME, PATH, SWITCH, Affects, Several, Value, choice, option, whole
+from domainbed_drm.core.options import JSON, NAME, PATH, SWITCH, Affects, Several, Value, choice, option, whole
 from domainbed_drm.core.spec import RUN_OPTIONS, RunSpec
 
 _NAMES = Several(NAME, may_be_empty=False)
@@ -29,6 +30,10 @@ class SweepOptions:
     n_hparams_from: int = option(0, whole(0), "the first draw")
     n_trials: int = option(3, whole(1), "repeats of the whole search")
     seed: int | None = option(None, Value(int, "a whole number", metavar="N"), "has no effect, as in DomainBed's sweep")
+    grid: Mapping[str, Any] = option(
+        {}, JSON, """a row for each value of hyperparameters, as in {"lr": [0.001, 0.01]}"""
+    )
+    test_envs: Sequence[int] = option((), RUN_OPTIONS["test_envs"].kind, "sweep only these held-out domains, by index")
     single_test_envs: bool = option(False, SWITCH, "hold out single domains only; leave-one-out needs pairs too")
     single_source: bool = option(False, SWITCH, "train on each domain alone, and hold out all the others")
     skip_confirmation: bool = option(False, SWITCH, "don't ask first")
@@ -43,3 +48,10 @@ class SweepOptions:
             raise InputError(f"--n_hparams_from {self.n_hparams_from} must be below --n_hparams {self.n_hparams}")
         if self.single_source and self.single_test_envs:
             raise InputError("--single_source contradicts --single_test_envs")
+        if self.single_source and self.test_envs:
+            raise InputError("--single_source contradicts --test_envs")
+        for name, values in self.grid.items():
+            if not isinstance(values, list) or not values:
+                raise InputError(f"in grid, {name} needs a list of values, such as [0.1, 1, 10]")
+            if name in self.run.hparams or name in self.run.search:
+                raise InputError(f"{name} is in grid, and also fixed or in search; keep one")

@@ -6,16 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from domainbed_drm.core.errors import InputError, abridged, counted, describe, log
+from domainbed_drm.core.hparams import BACKBONE_HPARAMS
 from domainbed_drm.core.plugins import plugin_digests
-from domainbed_drm.core.registry import ALGORITHMS
+from domainbed_drm.core.registry import ALGORITHMS, LOGGING_HOOKS
 from domainbed_drm.core.spec import EVAL_MODES, RunSpec
-from domainbed_drm.sweep.jobs import Job, distinct_specs
+from domainbed_drm.sweep.jobs import Job, distinct_specs, one_of_each_kind
 from domainbed_drm.sweep.state import SweepFolder
-
-# The hyperparameters that decide what data and which network a job needs.
-_NEEDS = ("backbone", "backbone_weights", "freeze_backbone", "image_size", "resnet18", "resnet50_augmix")
 
 
 def refuse_renamed_data(sweep: SweepFolder, jobs: Sequence[Job]) -> None:
@@ -31,13 +30,13 @@ def refuse_renamed_data(sweep: SweepFolder, jobs: Sequence[Job]) -> None:
 def warn_of_finished_runs(finished: Sequence[Job]) -> None:
     """Finished runs are kept even where this launch would have made them otherwise, so say when it would."""
     narrower, without_model, changed = 0, 0, Counter[str]()
-    current = {(spec.algorithm, spec.dataset): plugin_digests(spec) for spec in distinct_specs(finished)}
+    current = {id(spec): plugin_digests(spec) for spec in distinct_specs(finished)}
     for job in finished:
         folder = job.folder
         if header := folder.header():
-            args, then, now = header["args"], header["plugins"], current[job.algorithm, job.shared.dataset]
+            args, then, now = header["args"], header["plugins"], current[id(job.shared)]
             narrower += EVAL_MODES.index(args["eval"]) < EVAL_MODES.index(job.shared.eval)
-            without_model += job.shared.save_best_model and not args["save_best_model"]
+            without_model += bool(job.shared.save_best_model) and not args["save_best_model"]
             if sorted(then.values()) != sorted(now.values()):
                 changed.update(name for name in then | now if then.get(name) != now.get(name))
     if narrower:
@@ -62,23 +61,25 @@ class Preflight:
     def __init__(self, jobs: Sequence[Job], *, fetch_weights: bool):
         self.jobs, self.fetch_weights = jobs, fetch_weights
         self._encoder_bytes: dict[object, int] = {}
-        self._kinds = {(job.dataset, job.algorithm): job for job in jobs}
+        self._kinds = one_of_each_kind(jobs)
 
     def checks(self) -> Iterator[Callable[[], None]]:
-        for needs, job in {_needs(job.shared): job for job in self._kinds.values()}.items():
+        for needs, job in {_needs(job.shared): job for job in self._kinds}.items():
             yield partial(self._check, needs, job.spec)
-        for job in self._kinds.values():
-            if job.shared.adapters and _needs(job.shared) in self._encoder_bytes:
-                yield partial(self._check_adapters, job.spec)
+        for job in self._kinds:
+            may_not_fit = job.shared.adapters or job.shared.hooks or _class_of(job.shared).READS_BLOCKS
+            if may_not_fit and _needs(job.shared) in self._encoder_bytes:
+                yield partial(self._check_method, job.spec)
 
     @staticmethod
-    def _check_adapters(spec: RunSpec) -> None:
-        from domainbed_drm.training.readiness import check_adapters
+    def _check_method(spec: RunSpec) -> None:
+        from domainbed_drm.training.readiness import check_method
 
         try:
-            check_adapters(spec)
+            check_method(spec)
         except Exception as error:
-            raise InputError(f"can't build the adapters for {spec.algorithm}: {describe(error)}") from error
+            add_ons = "".join(f" with {name}" for name in (*spec.hooks, *spec.adapters))
+            raise InputError(f"can't build {spec.algorithm}{add_ons}: {describe(error)}") from error
 
     def _check(self, needs: object, spec: RunSpec) -> None:
         from domainbed_drm.training.readiness import check_readiness
@@ -92,28 +93,34 @@ class Preflight:
 
     def disk_note(self, output_dir: Path) -> str:
         """How much the jobs' models will take, going by the size of their encoders."""
-        from domainbed_drm.algorithms.building import trainable
-
-        total = 0
-        for key, count in Counter((job.dataset, job.algorithm) for job in self.jobs).items():
-            spec = self._kinds[key].shared
+        total, counts = 0, Counter(id(job.shared) for job in self.jobs)
+        for spec in (job.shared for job in self._kinds):
             if spec.skip_model_save or _needs(spec) not in self._encoder_bytes:
                 continue
             every = math.ceil((spec.steps - 1) / spec.checkpoint_freq) + 1 if spec.save_model_every_checkpoint else 0
-            files = (1 + spec.save_best_model + every) * (1 + len(spec.hooks))
-            encoders = len(spec.info.domains) - 1 if trainable(ALGORITHMS[spec.algorithm]).ENCODER_PER_DOMAIN else 1
-            total += count * files * encoders * self._encoder_bytes[_needs(spec)]
+            models = 1 + len([name for name in spec.hooks if name not in LOGGING_HOOKS])
+            files = models * (1 + spec.keeps_best_model + every)
+            files += spec.keeps_best_model * _class_of(spec).RECOMMENDED_VARIANTS
+            encoders = len(spec.info.domains) - 1 if _class_of(spec).ENCODER_PER_DOMAIN else 1
+            total += counts[id(spec)] * files * encoders * self._encoder_bytes[_needs(spec)]
         if not total:
             return ""
         existing = next(path for path in (output_dir, *output_dir.absolute().parents) if path.exists())
         if total > (free := shutil.disk_usage(existing).free):
-            log.warning("the models won't fit: %s has only %s free", existing, _size(free))
-        return f"Their models will take about {_size(total)} of disk; --skip_model_save writes none."
+            log.warning("the models won't fit: %s has only %s free", existing, size_text(free))
+        advice = "--skip_model_save writes none, and sweep trim removes most afterwards"
+        return f"Their models will take about {size_text(total)} of disk; {advice}."
+
+
+def _class_of(spec: RunSpec) -> Any:
+    from domainbed_drm.algorithms.building import trainable
+
+    return trainable(ALGORITHMS[spec.algorithm])
 
 
 def _needs(spec: RunSpec) -> object:
-    return spec.dataset, *(spec.hparams.get(name) for name in _NEEDS)
+    return spec.dataset, *(spec.hparams.get(name) for name in BACKBONE_HPARAMS)
 
 
-def _size(count: float) -> str:
+def size_text(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

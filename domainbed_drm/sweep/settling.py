@@ -14,6 +14,7 @@ from domainbed_drm.sweep.options import SHARED_RUN_OPTIONS, SweepOptions
 from domainbed_drm.sweep.recipes import Recipe
 
 RECIPE = {"recipe": Option(PATH, "a TOML file whose keys are these flags, or quickstart")}
+_BY_HPARAM = ("hparams", "search", "grid")  # a flag overrides a recipe's one name at a time
 
 
 def known_options() -> dict[str, Option]:
@@ -37,7 +38,10 @@ def sweep_options(given: Mapping[str, Any]) -> SweepOptions:
     written = recipe.values(known) if recipe else {}
     overrides = accepted(given, RECIPE | known)
     values: dict[str, Any] = written | overrides | {"plugin": plugins}
-    values["hparams"] = written.get("hparams", {}) | overrides.get("hparams", {})
+    overridden = {name for table in _BY_HPARAM for name in overrides.get(table, {})}
+    for table in _BY_HPARAM:
+        kept = {name: value for name, value in written.get(table, {}).items() if name not in overridden}
+        values[table] = kept | overrides.get(table, {})
     if values.pop("seed", 0):
         log.warning("--seed has no effect: as in DomainBed, each run's seed follows from its place in the sweep")
 

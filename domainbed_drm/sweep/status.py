@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
 
@@ -96,7 +97,13 @@ def status_text(summary: dict[str, Any]) -> str:
         lines.append(f"\n{counted(len(failed), 'job')} failed: {failed[0]['error']}\n  log: {failed[0]['log']}")
     if len(failures) > _MOST_KINDS_SHOWN:
         lines.append(f"\n--format json lists all {len(failures):,} causes.")
+    if evaluations := summary.get("evaluations"):
+        lines.append(f"\nThe jobs of sweep evaluate: {states_text(evaluations)}.")
     return "\n".join(lines)
+
+
+def states_text(counts: Mapping[Any, int]) -> str:
+    return ", ".join(f"{counts[state]:,} {state.replace('_', ' ')}" for state in State if counts[state]) or "none"
 
 
 def _duration(seconds: float) -> str:

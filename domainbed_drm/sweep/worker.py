@@ -22,11 +22,13 @@ from domainbed_drm.core.locks import Busy
 from domainbed_drm.core.plugins import adopt_classes, load_plugins
 from domainbed_drm.core.processes import StopRequest, die_with_parent
 from domainbed_drm.core.run_folder import RunFolder
+from domainbed_drm.core.scoring_spec import ScoringSpec
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.core.warm import keep_warm
 from domainbed_drm.runtime import device
 from domainbed_drm.sweep.messages import Assignment, End, Logged, MemoryShare, Outcome
 from domainbed_drm.training.run import Run
+from domainbed_drm.training.scoring import Scoring
 
 
 class _Forward(logging.Handler):
@@ -57,7 +59,10 @@ def _output_to(folder: RunFolder) -> Iterator[None]:
             os.close(original)
 
 
-def _train(spec: RunSpec, cores: int, connection: Connection) -> bool:
+def _work(spec: RunSpec, cores: int, connection: Connection) -> bool:
+    if isinstance(spec, ScoringSpec):
+        with Scoring(spec, cores) as scoring, StopRequest().on_signals() as stop:
+            return scoring.score(stop)
     # Until training starts there is nothing to save, and a stop signal simply ends the process.
     with Run(spec, cores) as run, StopRequest().on_signals() as stop:
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
@@ -83,7 +88,7 @@ def _attempt(assignment: Assignment, connection: Connection) -> Outcome:
                 load_plugins(spec.plugin)
                 _adopt(classes)
                 folder.refuse_other_run(spec.args())
-                return Outcome(End.DONE if _train(spec, cores, connection) else End.STOPPED)
+                return Outcome(End.DONE if _work(spec, cores, connection) else End.STOPPED)
     except Busy:
         return Outcome(End.BUSY)
     except Exception as error:

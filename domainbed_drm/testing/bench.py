@@ -81,6 +81,7 @@ class Trial:
         self.learner = Learner(Blueprint(bench.cls, SHAPE, CLASSES, domains, bench.hparams, steps), torch.device("cpu"))
         self.algorithm = self.learner.algorithm
         self.learner.view.measure_loss = self._validation_loss
+        self.learner.view.draw_batches = lambda steps: ((self._minibatches(step), None) for step in steps)
         hooks = {cls.__name__: cls for cls in bench.add_ons if issubclass(cls, Hook)}
         self.hooks = HookRunner(hooks, self.learner.view, bench.hparams, 0)
         self.metrics: list[Metrics] = []
@@ -89,9 +90,8 @@ class Trial:
         return {"learner": self.learner, "hooks": self.hooks, "process": ProcessState()}
 
     def train(self, until: int) -> Self:
-        size = self.bench.hparams["batch_size"]
         for step in range(self.learner.steps_done, until):
-            self.metrics.append(self.learner.step([self.bench.batch(step, size, d) for d in range(self.domains)]))
+            self.metrics.append(self.learner.step(self._minibatches(step)))
             self.hooks.after_step(is_before_record=step % _RECORD_EVERY == 0)
             if self.hooks.hooks and step % _RECORD_EVERY == 0:
                 self.hooks.on_record(self._record(step))
@@ -117,6 +117,9 @@ class Trial:
             with side_stream(2), evaluating(model):
                 found[f"the logits of {name}"] = checksum(model.predict(x))
         return found
+
+    def _minibatches(self, step: int) -> list[Batch]:
+        return [self.bench.batch(step, self.bench.hparams["batch_size"], domain) for domain in range(self.domains)]
 
     def _accuracy(self, model: Predictor, domain: int) -> float:
         x, y = self.bench.batch(2000, 32, domain)

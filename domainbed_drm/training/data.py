@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.scoring_spec import ScoringSpec
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.datasets import get_dataset_class
 from domainbed_drm.datasets.base import Domain, as_domain
@@ -11,6 +14,7 @@ from domainbed_drm.datasets.images.decoding import refuse_faulty
 from domainbed_drm.datasets.images.domain import ImageDomain, Preprocessing
 from domainbed_drm.networks.backbone import IMAGE_SIZE, Backbone
 from domainbed_drm.networks.frozen import FrozenBackbone, frozen_backbone
+from domainbed_drm.networks.pretrained import refuse_partial_patches
 from domainbed_drm.training.splits import Split, make_splits
 
 
@@ -22,6 +26,7 @@ class RunData:
     classes: list[str]
     preprocessing: Preprocessing | None  # for image files
     frozen: FrozenBackbone | None
+    is_light: bool  # whether the network that trains is an MLP
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -52,13 +57,18 @@ def open_data(spec: RunSpec, hparams: Hparams) -> RunData:
     classes = [str(name) for name in getattr(dataset, "classes", ())]
     if len(classes) != dataset.num_classes:
         classes = [str(label) for label in range(dataset.num_classes)]
-    splits = make_splits(spec, [len(domain) for domain in domains])
+    splits = make_splits(spec, [len(domain) for domain in domains], [_group_numbers(domain) for domain in domains])
     frozen = frozen_backbone(backbone, shape) if backbone.frozen else None
-    return RunData(
-        domains,
-        splits,
-        shape,
-        classes,
-        domains[0].preprocessing if isinstance(domains[0], ImageDomain) else None,
-        frozen,
-    )
+    if frozen and not isinstance(spec, ScoringSpec):
+        refuse_partial_patches(frozen.encoder, shape)
+    preprocessing = domains[0].preprocessing if isinstance(domains[0], ImageDomain) else None
+    return RunData(domains, splits, shape, classes, preprocessing, frozen, Backbone.of(hparams, shape).is_light)
+
+
+def _group_numbers(domain: Domain) -> np.ndarray | None:
+    if domain.sample_groups is None:
+        return None
+    groups = np.asarray(domain.sample_groups)
+    if groups.shape != (len(domain),):
+        raise InputError(f"a domain of {len(domain):,} samples has sample_groups of the shape {groups.shape}")
+    return np.unique(groups, return_inverse=True)[1]

@@ -1,17 +1,12 @@
 """Which splits a checkpoint scores, and the scores' part of its record."""
 
-import math
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,75 +14,27 @@ from domainbed_drm.algorithms.base import Predictor, Trainable, evaluating
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.processes import StopRequest
-from domainbed_drm.core.records import Record, accuracy_key
+from domainbed_drm.core.records import Record
 from domainbed_drm.core.registry import ADAPTERS
-from domainbed_drm.core.seeding import seed_hash
 from domainbed_drm.core.selection import is_new_best, source_validation
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.core.variants import Family, Variant
-from domainbed_drm.datasets.base import Batch
-from domainbed_drm.networks.backbone import Backbone
 from domainbed_drm.runtime.device import wait_for
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.training.data import RunData
 from domainbed_drm.training.learner import Learner
 from domainbed_drm.training.loader import Loader
+from domainbed_drm.training.reader import SplitReader, eval_batch_size
 from domainbed_drm.training.scorers import (
     AdapterScorer,
     AlgorithmScorer,
-    Inputs,
     ModelScorer,
     Scorer,
-    Scores,
-    as_class_logits,
+    build_adapter,
+    variant_fields,
 )
+from domainbed_drm.training.scores import Evaluation, as_class_logits
 from domainbed_drm.training.splits import Split
-
-CALIBRATION_SAMPLES = 4096
-PROBE_SAMPLES = 8
-
-
-class Interrupted(Exception):
-    """The run was told to stop."""
-
-
-@dataclass
-class Evaluation:
-    fields: Record = field(default_factory=lambda: {"variants": {}, "diagnostics": {}})
-    improved: dict[str, float] = field(default_factory=dict)  # the variants at their best validation so far
-    recommended: list[str] = field(default_factory=list)
-
-    def add(self, split: Split, scores: Scores) -> None:
-        for variant, accuracy in scores.accuracies().items():
-            self.accuracies_of(variant)[accuracy_key(split.domain, split.part)] = accuracy
-        for name, mean in scores.diagnostics().items():
-            self.fields["diagnostics"].setdefault(name, {})[split.name] = mean
-
-    def accuracies_of(self, variant: str) -> dict[str, Any]:
-        return self.fields["variants"].setdefault(variant, {}) if variant else self.fields
-
-
-@dataclass
-class _Reader:
-    spec: RunSpec
-    loader: Loader
-    n_classes: int
-    batch_size: int
-    step: int
-    stop: StopRequest = field(default_factory=StopRequest)
-
-    def batches(self, split: Split, size: int | None = None, most: int | None = None) -> Iterator[Batch]:
-        key = (self.spec.seed, self.step, split.name)
-        for batch in self.loader.in_order(split.domain, split.indices[:most], size or self.batch_size, key):
-            if self.stop:
-                raise Interrupted
-            yield batch
-
-    def own_stream(self, split: Split) -> AbstractContextManager[None]:
-        return side_stream(seed_hash(self.spec.seed, self.step, split.name))
-
-    def source_index(self, split: Split) -> int | None:
-        return self.spec.sources.index(split.domain) if split.domain in self.spec.sources else None
 
 
 class Evaluator:
@@ -96,29 +43,26 @@ class Evaluator:
     def __init__(self, spec: RunSpec, hparams: Hparams, data: RunData, loader: Loader, learner: Learner):
         self.spec, self.hparams, self.data, self.loader, self.learner = spec, hparams, data, loader, learner
         self.algorithm = learner.algorithm
-        is_light = Backbone.of(hparams, data.input_shape).is_light
-        self.batch_size = self.algorithm.eval_batch_size(_batch_size(data.input_shape, loader.device, is_light))
-        self.validation_splits = [data.split(domain, "out") for domain in spec.sources]
+        self.batch_size = eval_batch_size(self.algorithm, data, loader.device)
+        self.validation_splits = self._reader().validation_splits
         self.mode = spec.eval
         self.calibrated = False  # for an evaluation that was interrupted
         self.best_validation: dict[str, float] = {}  # by variant
+        with side_stream(0):
+            for name in spec.adapters:  # one that has nothing to adapt says so before the first step
+                build_adapter(ADAPTERS[name], self.algorithm, hparams)
 
     def evaluate(self, models: Sequence[tuple[str, Predictor]], stop: StopRequest) -> Evaluation:
         """Of the algorithm as it is now, of these models from hooks, and of the adapters."""
         if not self.calibrated:
-            self._calibrate(self.algorithm)
+            self._reader().calibrate(self.algorithm)
             self.calibrated = True
         scorers = self._scorers(models, stop)
         evaluation = Evaluation()
         for scorer in scorers:
             self._score_with(scorer, evaluation)
-
-        described = [variant for scorer in scorers for variant in scorer.variants.values()]
-        scored = {"", *evaluation.fields["variants"]}
-        evaluation.fields["variant_info"] = [v.stored() for v in described if v.name in scored or v.picks_from]
-        evaluation.recommended = [variant.name for variant in described if variant.recommended]
-        if scorers[0].same_as:
-            evaluation.fields["predict_variant"] = scorers[0].same_as
+        evaluation.fields |= variant_fields(scorers, evaluation.fields["variants"])
+        evaluation.recommended = [v.name for scorer in scorers for v in scorer.variants.values() if v.recommended]
         if self._is_last_step:
             evaluation.fields |= self._costs()
         self.best_validation |= evaluation.improved
@@ -146,36 +90,28 @@ class Evaluator:
     def _is_last_step(self) -> bool:
         return self.learner.steps_done == self.spec.steps
 
-    def _reader(self) -> _Reader:
-        return _Reader(self.spec, self.loader, len(self.data.classes), self.batch_size, self.learner.steps_done - 1)
-
-    def _calibrate(self, model: Trainable) -> None:
-        reader = self._reader()
-        splits = [self.data.split(domain, "in") for domain in self.spec.sources]
-        sources = [Inputs(partial(reader.batches, split, most=CALIBRATION_SAMPLES)) for split in splits]
-        with side_stream(seed_hash(self.spec.seed, reader.step, "calibrate")), evaluating(model):
-            model.calibrate(sources)
+    def _reader(self) -> SplitReader:
+        return SplitReader(self.spec, self.data, self.loader, self.batch_size, self.learner.steps_done - 1)
 
     def _scorers(self, models: Sequence[tuple[str, Predictor]], stop: StopRequest) -> list[Scorer]:
-        probe, _ = next(self._reader().batches(self.validation_splits[0], most=PROBE_SAMPLES))
         reader = replace(self._reader(), stop=stop)
-        scorers: list[Scorer] = [AlgorithmScorer(reader, self.algorithm, probe, Path(self.spec.output_dir))]
+        scorers: list[Scorer] = [AlgorithmScorer(reader, self.algorithm)]
         # A copy of a transductive algorithm is transductive too.
         own = scorers[0].variants.get("", Variant(""))
         for name, model in models:
             if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
                 raise InputError(f"a hook's model needs a name of letters, digits, _, . and -; got {name!r}")
             if isinstance(model, Trainable) and model is not self.algorithm:
-                self._calibrate(model)
+                self._reader().calibrate(model)
             variant = replace(own, name=name, family=Family.HOOK, shown=True)
-            scorers.append(ModelScorer(reader, variant, model, probe))
+            scorers.append(ModelScorer(reader, variant, model))
         for name in self.spec.adapters:
             scorers.append(AdapterScorer(reader, name, ADAPTERS[name], self.algorithm, self.hparams))
         return scorers
 
     def _score_with(self, scorer: Scorer, evaluation: Evaluation) -> None:
         validated = scorer.validate(self.validation_splits)
-        names = list(validated[0].correct)
+        names = validated[0].variants
         if taken := [name for name in names if name in evaluation.fields["variants"]]:
             raise InputError(f"two of this run's variants are named {taken[0]!r}; rename the hook's or the adapter's")
         for split, scores in zip(self.validation_splits, validated, strict=True):
@@ -197,7 +133,7 @@ class Evaluator:
         return self.mode == "needed" or (has_improved and split.part == "in")
 
     def _costs(self) -> Record:
-        x, _ = next(self._reader().batches(self.validation_splits[0], most=64))
+        x = self._reader().probe(64)
         with side_stream(0), evaluating(self.algorithm):
             seconds = inference_time(self.algorithm, x)
         return {"n_parameters": sum(p.numel() for p in self.algorithm.parameters()), "inference_time": seconds}
@@ -213,10 +149,3 @@ def inference_time(algorithm: Predictor, x: Tensor) -> float:
         wait_for(x.device)
         times.append(time.perf_counter() - start)
     return min(times) / len(x)
-
-
-def _batch_size(input_shape: Sequence[int], device: torch.device, is_light: bool) -> int:
-    """A GPU wants to be filled; a CPU wants activations that fit its caches."""
-    if math.prod(input_shape) > 3 * 64 * 64:
-        return 128 if device.type == "cuda" else 16
-    return 1024 if device.type == "cuda" or is_light else 64

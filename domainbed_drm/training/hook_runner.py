@@ -13,6 +13,7 @@ from domainbed_drm.algorithms.base import Predictor
 from domainbed_drm.core.errors import InputError, abridged
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.records import Record
+from domainbed_drm.core.registry import LOGGING_HOOKS
 from domainbed_drm.core.seeding import seed_hash
 from domainbed_drm.hooks.base import Hook
 from domainbed_drm.runtime.fingerprints import checksum, differences, fingerprints, lost_since
@@ -41,8 +42,9 @@ class HookRunner:
     def after_step(self, *, is_before_record: bool) -> None:
         thorough = is_before_record or self.view.step <= _FIRST_STEPS or self.view.step % _PRIME_INTERVAL == 0
         for name, hook in self.hooks.items():
-            with self._apart(name, "after_step", thorough):
-                hook.after_step(self.view)
+            if type(hook).after_step is not Hook.after_step:
+                with self._apart(name, "after_step", thorough):
+                    hook.after_step(self.view)
 
     def models(self) -> list[tuple[str, Predictor]]:
         self._before_models = copy.deepcopy(self.state_dict())  # an interrupted evaluation will ask for them again
@@ -59,13 +61,21 @@ class HookRunner:
                 hook.on_record(self.view, copy.deepcopy(record))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._before_models or {name: self._captured(hook) for name, hook in self.hooks.items()}
+        return self._before_models or {name: self._captured(hook) for name, hook in self._with_state().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, hook in self.hooks.items():
+        for name, hook in self._with_state().items():
             _remake_copies(hook, state[name], self.view.algorithm)
             restore(hook, state[name])
             self.lost += [f"{name}.{path}" for path in lost_since(state[name]["fingerprints"], hook)]
+
+    def close(self) -> None:
+        for hook in self.hooks.values():
+            hook.close()
+
+    def _with_state(self) -> dict[str, Hook]:
+        """A run may resume with other logging hooks than it began with."""
+        return {name: hook for name, hook in self.hooks.items() if name not in LOGGING_HOOKS}
 
     def _captured(self, hook: Hook) -> dict[str, Any]:
         kinds = {path: type(module).__name__ for path, module in hook.named_modules()}

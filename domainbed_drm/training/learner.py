@@ -1,6 +1,7 @@
 """The algorithm of a run, and how many steps it has taken."""
 
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,8 +17,15 @@ TRIAL_STEPS = 8  # enough for methods that take turns, as DANN does
 
 
 class Learner:
-    def __init__(self, blueprint: Blueprint, device: torch.device, precision: str = "fp32", compiled: bool = False):
-        self.view = blueprint.build(device)
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        device: torch.device,
+        precision: str = "fp32",
+        compiled: bool = False,
+        output_dir: Path = Path(),
+    ):
+        self.view = blueprint.build(device, output_dir)
         self.algorithm: Trainable = self.view.algorithm
         self.compiled = compiled
         self.lost: list[str] = []  # the attributes that a resume couldn't bring back

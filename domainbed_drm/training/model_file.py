@@ -12,7 +12,7 @@ from torch import nn
 
 from domainbed_drm.algorithms.base import Algorithm
 from domainbed_drm.algorithms.building import Blueprint
-from domainbed_drm.core.errors import InputError, describe
+from domainbed_drm.core.errors import InputError, describe, log
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.core.spec import RunSpec
@@ -23,7 +23,7 @@ from domainbed_drm.runtime.module_state import cpu_copy, load_weights
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.runtime.tensor_files import Unreadable, load_tensors, save_tensors
 from domainbed_drm.training.data import RunData
-from domainbed_drm.training.evaluation import Evaluation
+from domainbed_drm.training.scores import Evaluation
 
 
 class ModelKeeper:
@@ -53,14 +53,14 @@ class ModelKeeper:
         for name, model in models.items():
             if type(model) is not type(models[""]):
                 continue
-            if spec.save_best_model and name in evaluation.improved:
+            if spec.keeps_best_model and name in evaluation.improved:
                 self.best[name] = _snapshot(step, model)
             if spec.save_model_every_checkpoint:
                 self._write(f"model_step{step}", name, _snapshot(step, model))
             if is_last:
                 self._write("model", name, _snapshot(step, model))
         for name in evaluation.recommended:  # it has a best step of its own, and that is what the tables score
-            if spec.save_best_model and name in evaluation.improved:
+            if spec.keeps_best_model and name in evaluation.improved:
                 self.best[name] = _snapshot(step, models[""])
         for name, snapshot in self.best.items() if is_last else ():
             self._write("model_best", name, snapshot)
@@ -92,7 +92,7 @@ def load_model(
 
 
 def read_model_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    file = Path(path) / "model.pkl" if Path(path).is_dir() else Path(path)
+    file = _file_in(Path(path)) if Path(path).is_dir() else Path(path)
     if not file.is_file():
         raise InputError(f"the model file {file} doesn't exist")
     try:
@@ -102,6 +102,13 @@ def read_model_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     if "model_dict" not in saved:
         raise InputError(f"{file} is not a model file; use the run's model.pkl")
     return saved
+
+
+def _file_in(folder: Path) -> Path:
+    last, best = folder / "model.pkl", folder / "model_best.pkl"
+    if last.exists() and best.exists():
+        log.warning("%s is the last step's model. The one that source validation selects is %s", last, best)
+    return best if best.exists() and not last.exists() else last  # sweep trim may have removed either
 
 
 def build_model(

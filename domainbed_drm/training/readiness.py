@@ -1,18 +1,16 @@
 """Whether a run could start, found out without training."""
 
-import copy
 from contextlib import nullcontext
-
-import torch
 
 from domainbed_drm.algorithms.building import Blueprint
 from domainbed_drm.core.files import check_writable
-from domainbed_drm.core.registry import ADAPTERS, ALGORITHMS
+from domainbed_drm.core.registry import ADAPTERS, ALGORITHMS, HOOKS
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.networks import Featurizer
-from domainbed_drm.networks.pretrained import architecture_only
+from domainbed_drm.networks.pretrained import architecture_only, refuse_partial_patches
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.training.data import open_data
+from domainbed_drm.training.scorers import build_adapter
 
 
 def check_readiness(spec: RunSpec, *, fetch_weights: bool) -> int:
@@ -25,16 +23,18 @@ def check_readiness(spec: RunSpec, *, fetch_weights: bool) -> int:
         if fetch_weights:
             data.check_images()
         encoder = Featurizer(data.input_shape, hparams)
+    refuse_partial_patches(encoder, data.input_shape)
     return sum(tensor.nbytes for tensor in encoder.state_dict().values())
 
 
-def check_adapters(spec: RunSpec) -> None:
-    """Raise InputError for an adapter that doesn't suit the algorithm."""
+def check_method(spec: RunSpec) -> None:
+    """Raise InputError for a backbone, a hook or an adapter that doesn't suit the algorithm."""
     hparams = spec.space().for_run(spec.hparams_seed, spec.trial_seed)
     with side_stream(spec.seed), architecture_only():
         data = open_data(spec, hparams)
         sizes = data.input_shape, len(data.classes), len(spec.sources)
         algorithm = Blueprint(ALGORITHMS[spec.algorithm], *sizes, hparams, spec.steps).build().algorithm
-        with torch.no_grad():
-            for name in spec.adapters:
-                ADAPTERS[name](copy.deepcopy(algorithm).eval(), dict(hparams))
+        for name in spec.hooks:
+            HOOKS[name](algorithm, dict(hparams)).close()
+        for name in spec.adapters:
+            build_adapter(ADAPTERS[name], algorithm, hparams)

@@ -16,29 +16,28 @@ from domainbed_drm.core.files import remove_partials
 from domainbed_drm.core.identity import run_id
 from domainbed_drm.core.plugins import plugin_digests
 from domainbed_drm.core.processes import StopRequest, keep_freed_memory
+from domainbed_drm.core.records import Record
 from domainbed_drm.core.registry import ALGORITHMS, HOOKS
 from domainbed_drm.core.run_folder import RunFolder
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.core.warm import keep_warm
-from domainbed_drm.networks.backbone import Backbone
+from domainbed_drm.networks.pretrained import refuse_partial_patches
 from domainbed_drm.runtime.device import choose_device, peak_memory_gb, torch_settings, wait_for
+from domainbed_drm.runtime.fingerprints import checksum
 from domainbed_drm.runtime.module_state import Stateful
 from domainbed_drm.runtime.randomness import get_streams, seed_everything, set_streams
 from domainbed_drm.runtime.tensor_files import Unreadable
-from domainbed_drm.training.cached_domains import use_cache
 from domainbed_drm.training.checkpoint import ProcessState, load_checkpoint, save_checkpoint
-from domainbed_drm.training.data import open_data
-from domainbed_drm.training.evaluation import Evaluator, Interrupted
+from domainbed_drm.training.evaluation import Evaluator
 from domainbed_drm.training.hook_runner import HookRunner
 from domainbed_drm.training.learner import TRIAL_STEPS, Learner, can_compile
-from domainbed_drm.training.loader import Loader
 from domainbed_drm.training.meter import Meter
 from domainbed_drm.training.model_file import ModelKeeper
+from domainbed_drm.training.opening import load_data
+from domainbed_drm.training.reader import Interrupted
 from domainbed_drm.training.recorder import Recorder
 from domainbed_drm.training.run_log import checkpoint_line, domains_table
 from domainbed_drm.training.sampling import update_arguments
-
-MOST_LOADER_WORKERS = 8
 
 
 class Run:
@@ -59,12 +58,15 @@ class Run:
         with ExitStack() as stack:
             stack.enter_context(keep_warm())
             stack.enter_context(torch_settings(self.device))
-            stack.callback(self._open_data().close)
+            check = self.check_images
+            self.data, self.loader = load_data(self.spec, self.hparams, self.device, self.cores, check_images=check)
+            stack.callback(self.loader.close)
             self._first_streams = get_streams()
             self.compiled = self.spec.compile and can_compile(
                 self.spec.algorithm, partial(self._new_learner, True), self._batches(range(TRIAL_STEPS))
             )
             self._build_parts()
+            stack.callback(lambda: self.hooks.close())  # a failed resume builds them anew
             self._cleanup = stack.pop_all()
         return self
 
@@ -127,37 +129,29 @@ class Run:
         self.folder.log(line)
         return line
 
-    def _open_data(self) -> Loader:
-        spec = self.spec
-        torch.set_num_threads(self.cores)
-        seed_everything(spec.seed)
-        self.data = open_data(spec, self.hparams)
-        if self.check_images:
-            self.data.check_images()
-        workers = min(self.cores, MOST_LOADER_WORKERS) if spec.loader_workers is None else spec.loader_workers
-        use_cache(spec, self.data, self.device, workers)
-        self.loader = Loader(self.data.domains, self.device, workers)
-        # A light network gains little from threads, and on one its rounding is the same on any share of cores.
-        if Backbone.of(self.hparams, self.data.input_shape).is_light:
-            torch.set_num_threads(1)
-        return self.loader
-
     def _new_learner(self, compiled: bool) -> Learner:
         spec, data = self.spec, self.data
         set_streams(self._first_streams)
         sizes = data.input_shape, len(data.classes), len(spec.sources)
         blueprint = Blueprint(ALGORITHMS[spec.algorithm], *sizes, self.hparams, spec.steps)
-        return Learner(blueprint, self.device, spec.precision, compiled)
+        learner = Learner(blueprint, self.device, spec.precision, compiled, self.folder.path)
+        if spec.shared_start:
+            seed_everything(spec.seed)  # from here on, each draw goes its own way
+        return learner
 
     def _build_parts(self) -> None:
         spec, hparams, data = self.spec, self.hparams, self.data
         self.learner = self._new_learner(self.compiled)
+        refuse_partial_patches(self.algorithm, data.input_shape)
         self.evaluator = Evaluator(spec, hparams, data, self.loader, self.learner)
         self.learner.view.measure_loss = self.evaluator.validation_loss
+        self.learner.view.draw_batches = self._batches
         self.hooks = HookRunner({name: HOOKS[name] for name in spec.hooks}, self.learner.view, hparams, spec.seed)
         self.meter = Meter()
         self.models = ModelKeeper(spec, self.args, hparams, data)
-        facts = {"args": self.args, "compiled": self.compiled, "plugins": self.plugins}
+        facts: Record = {"args": self.args, "compiled": self.compiled, "plugins": self.plugins}
+        if spec.shared_start:
+            facts["start"] = checksum(list(self.algorithm.parameters()))  # runs may be averaged only if it is equal
         self.recorder = Recorder(spec, hparams, data, facts)
 
     def _parts(self) -> dict[str, Stateful]:

@@ -1,78 +1,29 @@
 """The three things that a run scores: its algorithm, a hook's model, and an adapter."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from domainbed_drm.adapters.base import Adapter
+from domainbed_drm.adapters.base import Adapter, settings_to_try
 from domainbed_drm.algorithms.base import Predictor, Trainable, entropy, evaluating
 from domainbed_drm.core.errors import InputError, abridged, log
 from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.records import Record
 from domainbed_drm.core.variants import Family, Variant
 from domainbed_drm.datasets.base import Batch
 from domainbed_drm.runtime.fingerprints import differences, fingerprints
 from domainbed_drm.training.guard import PredictGuard
 from domainbed_drm.training.kept import KeptBatches
+from domainbed_drm.training.reader import Inputs, SplitReader
+from domainbed_drm.training.scores import Scores, as_class_logits
 from domainbed_drm.training.splits import Split
-
-
-class SplitReader(Protocol):
-    """A run's splits, at one step."""
-
-    n_classes: int
-
-    def batches(self, split: Split, size: int | None = None, most: int | None = None) -> Iterator[Batch]: ...
-
-    def own_stream(self, split: Split) -> AbstractContextManager[None]: ...
-
-    def source_index(self, split: Split) -> int | None: ...
-
-
-class Inputs:
-    """Batches without their labels, loaded only when asked for, and as often."""
-
-    def __init__(self, batches: Callable[[], Iterable[Batch]]):
-        self._batches = batches
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (x for x, _ in self._batches())
-
-
-@dataclass
-class Scores:
-    """Of one split. Totals stay on the device until they are read."""
-
-    samples: int = 0
-    correct: dict[str, Any] = field(default_factory=dict)  # by variant
-    sums: dict[str, Any] = field(default_factory=dict)  # of each diagnostic
-
-    def count(self, logits: Mapping[str, Tensor], labels: Tensor) -> None:
-        if not logits:
-            return
-        stacked = as_class_logits(torch.stack(list(logits.values())), len(labels))
-        is_right = stacked.max(dim=2).indices == labels
-        for name, count in zip(logits, is_right.sum(dim=1), strict=True):
-            self.correct[name] = self.correct.get(name, 0) + count
-
-    def accuracies(self) -> dict[str, float]:
-        return {name: int(count) / self.samples for name, count in self.correct.items()}
-
-    def diagnostics(self) -> dict[str, float]:
-        return {name: float(total) / self.samples for name, total in self.sums.items()}
-
-
-def as_class_logits(logits: Tensor, samples: int) -> Tensor:
-    """Checks the shape (variants, samples, classes). One logit for two classes becomes two."""
-    if logits.dim() != 3 or logits.shape[1] != samples:
-        raise ValueError(f"predict must give (samples, classes), and gave {tuple(logits.shape[1:])}")
-    return torch.cat([torch.zeros_like(logits), logits], dim=2) if logits.shape[2] == 1 else logits
 
 
 class Scorer:
@@ -82,6 +33,7 @@ class Scorer:
 
     def __init__(self, reader: SplitReader, variants: Sequence[Variant]):
         self.reader, self.variants = reader, {variant.name: variant for variant in variants}
+        self.chosen: dict[str, Hparams] = {}  # by variant: the values that validation has chosen
 
     def validate(self, splits: Sequence[Split]) -> list[Scores]:
         """Scores the sources' validation splits, which come before all others."""
@@ -94,26 +46,27 @@ class Scorer:
         """Raise InputError if the scores can't be trusted."""
 
     def _score_with(self, predictor: Predictor, batches: Iterable[Batch]) -> Scores:
-        scores, (name,) = Scores(), self.variants
-        is_finite: Any = True
+        outputs, labels, (name,) = [], [], self.variants
         for x, y in batches:
-            logits, wanted = predictor.predict(x), (len(y), self.reader.n_classes)
+            logits, wanted = predictor.predict(x), (len(y), len(self.reader.data.classes))
             found = tuple(logits.shape) if isinstance(logits, Tensor) else logits
             if found != wanted and (found, wanted[1]) != ((len(y), 1), 2):
                 raise InputError(f"predict of {name} must give logits of the shape {wanted}, and gave {found}")
-            scores.count({name: logits}, y)
-            scores.samples += len(y)
-            is_finite = logits.isfinite().all() & is_finite
-        if not is_finite:
+            outputs.append(logits.detach().clone())  # the predictor may write over its own
+            labels.append(y)
+        logits = torch.cat(outputs)
+        if not logits.isfinite().all():
             log.warning("some logits of %s aren't finite, so its accuracy there means nothing", name)
+        scores = Scores(len(logits))
+        scores.count({name: logits}, torch.cat(labels))
         return scores
 
 
 class ModelScorer(Scorer):
-    def __init__(self, reader: SplitReader, variant: Variant, model: Predictor, probe: Tensor):
+    def __init__(self, reader: SplitReader, variant: Variant, model: Predictor):
         super().__init__(reader, [variant])
         self.model = model
-        self._guard = PredictGuard(model, model.predict, probe)
+        self._guard = PredictGuard(model, model.predict, reader.probe())
 
     def score(self, split: Split) -> Scores:
         with self.reader.own_stream(split), evaluating(self.model):
@@ -126,16 +79,23 @@ class ModelScorer(Scorer):
 class AdapterScorer(Scorer):
     def __init__(self, reader: SplitReader, name: str, cls: type[Adapter], algorithm: Trainable, hparams: Hparams):
         super().__init__(reader, [Variant(name, Family.ADAPTER, transductive=True, shown=True)])
-        self.cls, self.algorithm, self.hparams = cls, algorithm, hparams
+        self.name, self.cls, self.algorithm, self.hparams = name, cls, algorithm, hparams
 
     def validate(self, splits: Sequence[Split]) -> list[Scores]:
         self._before = fingerprints(self.algorithm)  # not earlier: the algorithm may have observed the validation data
-        return super().validate(splits)
+        settings = settings_to_try(self.cls, self.hparams)
+        tried = [(setting, [self._score_under(setting, split) for split in splits]) for setting in settings]
+        best, scores = max(tried, key=lambda pair: fmean(own.accuracies()[self.name] for own in pair[1]))
+        self.chosen = {self.name: best} if best else {}
+        return scores
 
     def score(self, split: Split) -> Scores:
+        return self._score_under(self.chosen.get(self.name, {}), split)
+
+    def _score_under(self, setting: Hparams, split: Split) -> Scores:
         batches = partial(self.reader.batches, split, self.cls.BATCH_SIZE)
         with self.reader.own_stream(split), torch.no_grad():
-            adapter = fitted_adapter(self.cls, self.algorithm, self.hparams, Inputs(batches))
+            adapter = fitted_adapter(self.cls, self.algorithm, self.hparams | setting, Inputs(batches))
             return self._score_with(adapter, batches())
 
     def finish(self) -> None:
@@ -146,10 +106,15 @@ class AdapterScorer(Scorer):
             )
 
 
-def fitted_adapter(cls: type[Adapter], algorithm: Trainable, hparams: Hparams, inputs: Iterable[Tensor]) -> Adapter:
+@torch.no_grad()
+def build_adapter(cls: type[Adapter], algorithm: Trainable, hparams: Hparams) -> Adapter:
     model = copy.deepcopy(algorithm)
     model.eval()
-    adapter = cls(model, copy.deepcopy(hparams))
+    return cls(model, copy.deepcopy(hparams))
+
+
+def fitted_adapter(cls: type[Adapter], algorithm: Trainable, hparams: Hparams, inputs: Iterable[Tensor]) -> Adapter:
+    adapter = build_adapter(cls, algorithm, hparams)
     adapter.fit(inputs)
     return adapter
 
@@ -157,10 +122,10 @@ def fitted_adapter(cls: type[Adapter], algorithm: Trainable, hparams: Hparams, i
 class AlgorithmScorer(Scorer):
     """One forward pass for each batch gives all of an algorithm's variants."""
 
-    def __init__(self, reader: SplitReader, algorithm: Trainable, probe: Tensor, folder: Path):
+    def __init__(self, reader: SplitReader, algorithm: Trainable):
         super().__init__(reader, algorithm.describe_variants())
-        self.algorithm, self.folder = algorithm, folder
-        self._new_guard = partial(PredictGuard, algorithm, lambda x: algorithm.infer(x).logits, probe)
+        self.algorithm, self.folder = algorithm, Path(reader.spec.output_dir)
+        self._new_guard = partial(PredictGuard, algorithm, lambda x: algorithm.infer(x).logits, reader.probe())
         self._guard = self._new_guard()
 
     def validate(self, splits: Sequence[Split]) -> list[Scores]:
@@ -206,14 +171,26 @@ class AlgorithmScorer(Scorer):
     def _add_whole_split(self, scores: Scores, split: Split, kept: KeptBatches, labels: Sequence[Tensor]) -> None:
         if not kept:
             return
-        whole = Scores()
+        earlier = scores.variants
         with self.reader.own_stream(split), evaluating(self.algorithm):
             rule = self.algorithm.infer_split(kept, self.reader.source_index(split))
             for batch, y in zip(kept, labels, strict=True):
-                whole.count(rule.variants(batch), y)
-        if clashing := whole.correct.keys() & scores.correct.keys():
-            raise InputError(f"infer and infer_split both give the variant {clashing.pop()!r}")
-        scores.correct |= whole.correct
+                variants = rule.variants(batch)
+                if clashing := variants.keys() & earlier:
+                    raise InputError(f"infer and infer_split both give the variant {clashing.pop()!r}")
+                scores.count(variants, y)
         scores.sums |= {name: value * scores.samples for name, value in rule.diagnostics.items()}
-        for name in whole.correct:  # they are transductive, whatever the algorithm says of them
+        for name in variants:  # they are transductive, whatever the algorithm says of them
             self.variants[name] = replace(self.variants.get(name, Variant(name, shown=True)), transductive=True)
+
+
+def variant_fields(scorers: Sequence[Scorer], scored: Iterable[str]) -> Record:
+    """What a record says of the variants that these scorers have scored."""
+    names = {"", *scored}
+    described = [variant for scorer in scorers for variant in scorer.variants.values()]
+    fields: Record = {"variant_info": [v.stored() for v in described if v.name in names or v.picks_from]}
+    if scorers[0].same_as:
+        fields["predict_variant"] = scorers[0].same_as
+    if chosen := {name: values for scorer in scorers for name, values in scorer.chosen.items()}:
+        fields["chosen_by_validation"] = chosen
+    return fields

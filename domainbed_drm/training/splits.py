@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 
@@ -15,6 +16,7 @@ class Split:
     domain: int
     part: str
     indices: np.ndarray
+    groups: np.ndarray | None = None  # of those samples, where the dataset has its own
 
     @property
     def name(self) -> str:
@@ -38,9 +40,9 @@ def split_domain(
     return {"in": rest, "out": out} | ({"uda": uda} if len(uda) else {})
 
 
-def make_splits(spec: RunSpec, sizes: Sequence[int]) -> list[Split]:
+def make_splits(spec: RunSpec, sizes: Sequence[int], groups: Sequence[np.ndarray | None] = ()) -> list[Split]:
     splits = []
-    for domain, size in enumerate(sizes):
+    for domain, (size, own_groups) in enumerate(zip_longest(sizes, groups)):
         held_out = domain in spec.test_envs
         parts = split_domain(size, domain, spec.trial_seed, spec.holdout_fraction, held_out, spec.uda_holdout_fraction)
         for part, indices in parts.items():
@@ -49,7 +51,7 @@ def make_splits(spec: RunSpec, sizes: Sequence[int]) -> list[Split]:
                     f"the {part!r} split of domain {spec.info.domains[domain]!r} of {spec.info.name} is empty: "
                     f"the domain has {size} samples, and --holdout_fraction is {spec.holdout_fraction}"
                 )
-            splits.append(Split(domain, part, indices))
+            splits.append(Split(domain, part, indices, None if own_groups is None else own_groups[indices]))
     if spec.task == "domain_adaptation" and not any(split.part == "uda" for split in splits):
         raise InputError(f"--uda_holdout_fraction {spec.uda_holdout_fraction} leaves no unlabelled sample")
     return splits

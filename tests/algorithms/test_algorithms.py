@@ -8,12 +8,11 @@ from torch import nn
 from domainbed_drm.algorithms import ERM, get_algorithm_class
 from domainbed_drm.algorithms.parts import adam
 from domainbed_drm.core.hparams import Hparam
-from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.testing import Unfit, check_algorithm, run_checks
-from helpers import SHAPE, build, minibatches
+from helpers import ON_ANY_BACKBONE, SHAPE, build, minibatches
 
 
-@pytest.mark.parametrize("name", ALGORITHMS.builtins)
+@pytest.mark.parametrize("name", ON_ANY_BACKBONE)
 def test_every_built_in_is_fit_for_a_sweep(name):
     assert [problem for _, problem in run_checks(get_algorithm_class(name))] == [""] * 7
 

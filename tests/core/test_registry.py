@@ -15,7 +15,7 @@ from domainbed_drm.datasets import MultipleDomainDataset
 
 def test_every_built_in_loads():
     for registry in REGISTRIES.values():
-        assert {isinstance(registry[name], type) for name in registry} == {True}
+        assert [name for name in registry if isinstance(registry[name], type)] == list(registry.builtins)
 
 
 def test_a_duplicate_name_is_refused():

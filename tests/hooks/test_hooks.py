@@ -10,6 +10,7 @@ from torch import nn
 
 from domainbed_drm import Hook, InputError, load_model, register_algorithm, register_hook
 from domainbed_drm.algorithms import ERM
+from domainbed_drm.core.records import with_metrics_by_name
 from domainbed_drm.datasets import get_dataset_class
 from domainbed_drm.testing import Unfit, check_hook
 from domainbed_drm.training.splits import split_domain
@@ -20,7 +21,8 @@ DIGITS = {"dataset": "ColoredDigits", "steps": 12, "checkpoint_freq": 4}
 
 def own_numbers(folder):
     added = ("variants", "variant_info", "hparams")
-    return [{key: value for key, value in record.items() if key not in added} for record in outcome(folder)]
+    named = map(with_metrics_by_name, outcome(folder))
+    return [{key: value for key, value in record.items() if key not in added} for record in named]
 
 
 def test_sma_is_the_mean_of_the_weights_and_statistics_since_its_start():

@@ -158,7 +158,7 @@ def test_domainbeds_later_backbone_is_another_setting(cells):
     for augmix in (False, True):
         extra = {"hparams": {"resnet50_augmix": augmix}, "domains": None}
         write_run([0], [(0.9, 0.1)], dataset="PACS", domains="wxyz", extra=extra)
-    assert set(cells("oracle", key="setting", test_env="A")) == {"resnet50_augmix=default", "resnet50_augmix=true"}
+    assert set(cells("oracle", key="setting", test_env="A")) == {"resnet50_augmix=false", "resnet50_augmix=true"}
 
 
 def test_unknown_datasets_and_diverged_runs_of_domainbed(cli, cells):

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import runpy
+import sys
 from itertools import chain, product
 
 import pytest
@@ -38,12 +39,18 @@ def test_the_shown_tables_are_those_of_the_packs(rebuild, page):
     assert rebuild["with_fresh_tables"](spoilt) == text != spoilt
 
 
-def test_version_1_records_give_the_tables_that_the_first_release_gave(built):
+def test_version_1_records_give_the_tables_that_the_first_release_gave(rebuild, built, monkeypatch):
     released = json.loads((ROOT / "tests/stored/1/tables.json").read_text())
     assert len(released) == 35
+    monkeypatch.setattr(
+        sys.modules["domainbed_drm.results.tables.benchmark"], "later_rows", lambda *_: ()
+    )  # not quoted then
     for path, digest in released.items():
         pack, name = path.split("/")
-        assert hashlib.sha256(built[pack][name].encode()).hexdigest() == digest, path
+        text = built[pack][name]
+        if name == "benchmark.md":
+            _, text = next(rebuild["tables"](rebuild["experiments_in"](RESULTS / f"{pack}.pack")))
+        assert hashlib.sha256(text.encode()).hexdigest() == digest, path
 
 
 def test_the_packs_are_small():

@@ -39,7 +39,8 @@ def test_quoted_rows_are_domainbeds_published_figures_and_say_so(cli, shared):
         write_run([0], [(0.5, 0.5)], dataset=dataset, domains=domains)
     flags = ["collect_results", "--input_dir", "sweep"]
     quoted = [row for row in cli(*flags, "--quoted", "--format", "csv").rows if row["setting"]]
-    assert {row["setting"] for row in quoted} == {"quoted: DomainBed 2020"}
+    assert {row["setting"] for row in quoted} == {"quoted: DomainBed 2020", "quoted: its authors"}
+    quoted = [row for row in quoted if "DomainBed" in row["setting"]]
     assert sorted([row[key] for key in published[0]] for row in quoted) == sorted([*row.values()] for row in published)
     text = cli(*flags, "--quoted").out
     assert re.search(r"ERM \(quoted\) +71.7 \+/- 0.1 +72.9", text) and "not run here. Its setting: 20 draws" in text
@@ -106,9 +107,10 @@ def test_a_method_is_compared_with_the_erm_of_its_setting(table):
     own = {"hparams": {"lr": 1, "irm_lambda": 5}}
     write_cells([[0.5] * 3], algorithm="IRM", steps=20, hparams='{"irm_lambda": 5}', extra=own)
     write_cells([[0.5] * 3], algorithm="CORAL", steps=20, hparams='{"lr": 5}', extra=names)
+    write_cells([[0.5] * 3], algorithm="MMD", steps=30, extra=names)
     result = table("compare")
-    assert {(row["algorithm"], round(float(row["mean"]))) for row in result.rows} == {("IRM", 30)}
-    assert "CORAL on Toy is left out" in result.err
+    assert {(row["algorithm"], round(float(row["mean"]))) for row in result.rows} == {("IRM", 30), ("CORAL", 30)}
+    assert "MMD on Toy is left out" in result.err and "CORAL on Toy differs from ERM [steps=20] in lr" in result.err
 
 
 def test_another_baseline_and_its_variants(table, refused):

@@ -136,7 +136,7 @@ def test_the_dummy_launchers_commands_do_the_jobs(cli):
         assert shlex.split(line)[1:3] == ["-m", "domainbed_drm.train"]
         cli("train", *shlex.split(line)[3:])
     assert [len(records(folder)) for folder in run_folders("it's $x; y")] == [2] * 3
-    size = sum(path.stat().st_size for path in Path().glob("*/*/model.pkl")) / 1e6
+    size = sum(path.stat().st_size for path in Path().glob("*/*/model*.pkl")) / 1e6
     assert f"about {size:.1f} MB of disk" in announced.err
     assert "disk" not in cli(*flags, "--n_trials", 2, "--skip_model_save").err
 

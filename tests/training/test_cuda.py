@@ -4,16 +4,15 @@ import pytest
 import torch
 
 from domainbed_drm import load_model
-from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.datasets.images.augmentation import Augmentation
 from domainbed_drm.training.run import Run
-from helpers import TINY, StopAt, make_images, records, run_folders, train
+from helpers import ON_ANY_BACKBONE, TINY, StopAt, make_images, records, run_folders, train
 
 pytestmark = pytest.mark.cuda
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS.builtins)
+@pytest.mark.parametrize("algorithm", ON_ANY_BACKBONE)
 def test_a_gpu_agrees_with_the_cpu_and_resumes(algorithm):
     options = {"algorithm": algorithm, "hparams": {"batch_size": 8}, "steps": 4}
     train("cpu", device="cpu", **options)
@@ -49,7 +48,7 @@ def test_precisions_and_cuda_graphs_stay_close_to_the_default(algorithm, precisi
     assert [r["loss"] for r in records("fast")] == pytest.approx([r["loss"] for r in records("usual")], abs=0.1)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS.builtins)
+@pytest.mark.parametrize("algorithm", ON_ANY_BACKBONE)
 def test_a_step_makes_no_host_synchronisation(algorithm):
     with Run(RunSpec(algorithm=algorithm, device="cuda")) as run:
         batches = run._batches(range(4))

@@ -14,6 +14,7 @@ from domainbed_drm.algorithms import ERM
 from domainbed_drm.core.registry import ALGORITHMS
 from helpers import (
     MLP,
+    ON_ANY_BACKBONE,
     StopAt,
     children,
     finish,
@@ -36,7 +37,7 @@ def same_run(a, b):
     return outcome(a) == outcome(b) and same_tensors(weights(a), weights(b))
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS.builtins)
+@pytest.mark.parametrize("algorithm", ON_ANY_BACKBONE)
 def test_a_run_that_is_stopped_again_and_again_equals_an_unbroken_one(algorithm):
     hparams = {name: value for name, value in EARLY.items() if name in ALGORITHMS[algorithm]((2,), 2, 2, {}).hparams}
     options = {"algorithm": algorithm, "hparams": hparams | {"backbone": "mlp"}, "steps": 9, "save_best_model": True}
@@ -128,10 +129,11 @@ def test_no_room_fails_the_run_and_damages_no_record(cli, room):
 
 
 def test_a_sweep_survives_real_kills():
-    """Set KILLS for a longer trial."""
+    """Set KILLS for a longer trial, with every algorithm."""
     kills, chance = int(os.environ.get("KILLS", 4)), random.Random(0)
     hparams = EARLY | {"backbone": "mlp", "batch_size": 8, "irm_penalty_anneal_iters": 7}
-    flags = ["launch", "--datasets", "Debug28", "--algorithms", *ALGORITHMS.builtins, "--n_hparams", 1, "--n_trials", 1]
+    algorithms = ON_ANY_BACKBONE if "KILLS" in os.environ else ["IRM", "GroupDRO", "Mixup", "CDANN", "DRM_Residual"]
+    flags = ["launch", "--datasets", "Debug28", "--algorithms", *algorithms, "--n_hparams", 1, "--n_trials", 1]
     flags += ["--steps", 13, "--checkpoint_freq", 3, "--hparams", json.dumps(hparams), "--single_test_envs"]
     flags += ["--save_interval", 0, "--skip_confirmation", "--workers", 1, "--retries", 100]
 
@@ -139,7 +141,7 @@ def test_a_sweep_survives_real_kills():
         return sum(path.read_bytes().count(b"\n") for path in sweep.glob("*/results.jsonl"))
 
     sweep, launcher = Path("out0"), None
-    for number, point in enumerate(sorted(chance.sample(range(1, 5 * 3 * len(ALGORITHMS.builtins) - 15), kills))):
+    for number, point in enumerate(sorted(chance.sample(range(1, 5 * 3 * len(algorithms) - 15), kills))):
         launcher = launcher or spawn("domainbed_drm.sweep", *flags, "--output_dir", sweep)
         at_start = records_written()
         wait_until(lambda: records_written() >= max(point, at_start + 1))  # noqa: B023
@@ -152,7 +154,7 @@ def test_a_sweep_survives_real_kills():
             sweep, launcher = sweep.rename(f"out{number}"), None
     finish(launcher or spawn("domainbed_drm.sweep", *flags, "--output_dir", sweep))
 
-    assert len(run_folders(sweep)) == 3 * len(ALGORITHMS.builtins)
+    assert len(run_folders(sweep)) == 3 * len(algorithms)
     assert sum("Resuming after" in (folder / "out.txt").read_text() for folder in run_folders(sweep)) >= kills // 4
     assert not [*sweep.glob("*/checkpoint.pt"), *sweep.glob("*/*.partial"), *sweep.glob("*/failure.json")]
     for folder in run_folders(sweep):

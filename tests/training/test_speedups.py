@@ -19,13 +19,12 @@ from torchvision.transforms import functional
 
 from domainbed_drm import register_algorithm
 from domainbed_drm.algorithms import ERM
-from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.datasets import get_dataset_class
 from domainbed_drm.datasets.images import domain as images
 from domainbed_drm.datasets.images.augmentation import Augmentation
 from domainbed_drm.training.cached_domains import attach_pixels
 from domainbed_drm.training.loader import Loader
-from helpers import MLP, ROOT, in_pieces, make_images, outcome, records, same_tensors, train, weights
+from helpers import MLP, ON_ANY_BACKBONE, ROOT, in_pieces, make_images, outcome, records, same_tensors, train, weights
 
 OWN = {"dataset": "folder:data", "loader_workers": 0}
 SMALL = {"backbone": "mlp", "batch_size": 2, "image_size": 28}
@@ -152,7 +151,7 @@ class Waits(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("algorithm", [*ALGORITHMS.builtins, "Impatient"])
+@pytest.mark.parametrize("algorithm", [*ON_ANY_BACKBONE, "Impatient"])
 def test_a_step_never_waits_for_the_device(algorithm):
     @register_algorithm
     class Impatient(ERM):

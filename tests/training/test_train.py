@@ -9,11 +9,10 @@ import torch
 from domainbed_drm import load_model, register_algorithm, register_dataset
 from domainbed_drm.algorithms import ERM
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.datasets import Debug28, MultipleDomainDataset, TensorDomain
 from domainbed_drm.training import evaluation
 from domainbed_drm.training.splits import split_domain
-from helpers import MLP, outcome, records, same_tensors, train, weights
+from helpers import MLP, ON_ANY_BACKBONE, outcome, records, same_tensors, train, weights
 
 
 def accuracy_keys(record):
@@ -55,7 +54,7 @@ def test_the_same_run_twice_is_the_same_and_another_seed_is_not():
 def test_eval_and_its_batch_size_change_no_accuracy(monkeypatch):
     options = {"dataset": "ColoredDigits", "algorithm": "DRM", "steps": 21, "checkpoint_freq": 10}
     train("needed", **options)
-    monkeypatch.setattr(evaluation, "_batch_size", lambda *_: 200)
+    monkeypatch.setattr(evaluation, "eval_batch_size", lambda model, *_: model.eval_batch_size(200))
     train("all", eval="all", **options)
     for some, every in zip(records("needed"), records("all"), strict=True):
         assert len(accuracy_keys(every)) == 6
@@ -64,7 +63,7 @@ def test_eval_and_its_batch_size_change_no_accuracy(monkeypatch):
             assert scores.items() <= every["variants"][name].items()
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS.builtins)
+@pytest.mark.parametrize("algorithm", ON_ANY_BACKBONE)
 def test_training_and_validation_never_read_a_held_out_label(algorithm):
     @register_dataset
     class Relabelled(Debug28):
@@ -142,7 +141,7 @@ def test_a_diverged_run_records_to_its_end_in_strict_json(cli):
     assert "diverged was selected" in cli("collect_results", "--input_dir", "run").out
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS.builtins)
+@pytest.mark.parametrize("algorithm", ON_ANY_BACKBONE)
 def test_load_model_gives_the_last_steps_accuracy(algorithm):
     train("run", algorithm=algorithm, steps=3)
     torch.manual_seed(0)

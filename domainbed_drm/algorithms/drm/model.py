@@ -62,6 +62,7 @@ class DRM(Algorithm):
         "drm_group_size": Hparam(64, check=between(1, 4096)),
     }
     EXTRA_HEADS: ClassVar[int] = 0
+    RECOMMENDED_VARIANTS = 1
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         super().__init__(input_shape, num_classes, num_domains, hparams)
@@ -166,6 +167,10 @@ class DRM(Algorithm):
         if self.predicts_by_weights:
             variants.append(replace(self.choice.variant(), name="", family="", shown=True))
         return variants
+
+    def adopt_new_variants(self) -> None:
+        self.selectors.add_missing(self.layout, self.hparams)
+        self.selectors.to(device_of(self)).eval()
 
     def output_layers(self) -> list[nn.Linear]:
         return [last_linear(head) for head in self.heads]

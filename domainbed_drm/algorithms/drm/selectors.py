@@ -128,6 +128,11 @@ class DomainDiscriminator(Selector):
         return 1 - F.pad(probabilities, (0, 0, 0, self.layout.num_heads - sources), value=1 / sources)
 
 
+def learns_in_training(cls: type[Selector]) -> bool:
+    """If not, it can be added to a trained model."""
+    return cls.observe not in (Selector.observe, CentroidSelector.observe)
+
+
 class SelectorBank(nn.Module):
     """One of every registered selector. None of them draws from the training's random streams."""
 
@@ -136,9 +141,13 @@ class SelectorBank(nn.Module):
         self.seed = torch.initial_seed()
         self.updates = UpdateCounter()
         self.members = nn.ModuleDict()
+        self.add_missing(layout, hparams)
+
+    def add_missing(self, layout: HeadLayout, hparams: Mapping[str, Any]) -> None:
         for name in SELECTORS:
-            with side_stream(seed_hash(self.seed, name)):
-                self.members[self._key(name)] = SELECTORS[name](layout, hparams)
+            if self._key(name) not in self.members:
+                with side_stream(seed_hash(self.seed, name)):
+                    self.members[self._key(name)] = SELECTORS[name](layout, hparams)
 
     @staticmethod
     def _key(name: str) -> str:

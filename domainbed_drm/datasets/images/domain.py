@@ -57,7 +57,7 @@ class ImageDomain(Domain):
         batched: bool = False,
     ):
         self.files, self.preprocessing = files, preprocessing
-        self.targets = files.labels
+        self.targets, self.sample_groups = files.labels, files.groups
         self.augments_batches = augment and batched
         self.reads_alike = batched or not augment  # `read_stored` draws nothing
         self.pixels: Tensor | None = None  # all that `read_stored` gives, where a cache holds it

@@ -33,6 +33,7 @@ class DomainFiles:
     name: str
     paths: Sequence[str]
     labels: np.ndarray
+    groups: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,10 @@ class ImageIndex:
 
 
 def make_index(
-    where: str, images: Mapping[str, Mapping[str, Sequence[str]]], ignored: Sequence[str] = ()
+    where: str,
+    images: Mapping[str, Mapping[str, Sequence[str]]],
+    ignored: Sequence[str] = (),
+    group_of: Mapping[str, str] | None = None,
 ) -> ImageIndex:
     """`images` gives paths by domain, in the domains' order, and by class. One class list serves all domains."""
     if len(images) < 2:
@@ -67,9 +71,11 @@ def make_index(
     for domain, by_class in images.items():
         if lacking := [name for name in classes if not by_class.get(name)]:
             log.warning("the domain %r of %s has no image of the class %s", domain, where, abridged(lacking))
-        groups = [sorted(by_class.get(name, ()), key=_file_order) for name in classes]
-        labels = np.repeat(np.arange(len(classes)), [len(group) for group in groups])
-        domains.append(DomainFiles(domain, [path for group in groups for path in group], labels))
+        in_order = [sorted(by_class.get(name, ()), key=_file_order) for name in classes]
+        labels = np.repeat(np.arange(len(classes)), [len(of_class) for of_class in in_order])
+        paths = [path for of_class in in_order for path in of_class]
+        groups = np.array([group_of.get(path, "") for path in paths]) if group_of else None
+        domains.append(DomainFiles(domain, paths, labels, groups))
     return ImageIndex(classes, domains, ignored)
 
 

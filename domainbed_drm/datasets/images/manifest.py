@@ -1,4 +1,4 @@
-"""Lists images from a table with the columns path, label and domain."""
+"""Lists images from a table with the columns path, label, domain and, optionally, group."""
 
 import csv
 import io
@@ -20,7 +20,7 @@ COLUMNS = ("path", "label", "domain")
 MAX_MANIFEST_MB = 256
 _MOST_TITLE_LINES = 100
 
-Row = tuple[str, Sequence[Any]]  # where it stands, and its values in the order of COLUMNS
+Row = tuple[str, Sequence[Any]]  # where it stands, and its values in the order of COLUMNS, then its group if it has one
 
 
 def read_manifest(file: str) -> ImageIndex:
@@ -29,33 +29,39 @@ def read_manifest(file: str) -> ImageIndex:
         raise InputError(f"the manifest {file} is a spreadsheet or an archive; save it as CSV")
     is_json = file.lower().endswith((".json", ".jsonl", ".ndjson")) or re.match(r'\s*(\{\s*"|\[\s*\{)', text)
     images: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    ignored, repeated = [], []
+    ignored, repeated, group_of = [], [], {}
     try:
         for count, (place, values) in enumerate(_json_rows(text) if is_json else _table_rows(text), 1):
             refuse_too_many(count, "it")
-            written, label, domain = (_text(place, *pair) for pair in zip(COLUMNS, values, strict=True))
+            written, label, domain = (_text(place, *pair) for pair in zip(COLUMNS, values, strict=False))
             if is_hidden(re.split(r"[/\\]", written)[-1]):
                 ignored.append(written)
                 continue
             path, known = _find(place, written, os.path.dirname(file)), images[composed(domain)][composed(label)]
             repeated += [place] * (path in known)
             known.add(path)
+            if values[3:] and (group := _plain_text(values[3])):
+                group_of[path] = composed(group)
     except InputError as error:
         raise InputError(f"in the manifest {file}, {error}") from error
     if repeated:
         log.warning("in the manifest %s, repeated rows count once: %s", file, abridged(repeated))
-    return make_index(file, {d: {c: list(paths) for c, paths in images[d].items()} for d in sorted(images)}, ignored)
+    by_domain = {domain: {label: list(paths) for label, paths in images[domain].items()} for domain in sorted(images)}
+    return make_index(file, by_domain, ignored, group_of)
 
 
 def _text(place: str, column: str, value: Any) -> str:
     if isinstance(value, list | dict):
         raise InputError(f"{place}: the {column} must be one text or number")
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    text = "" if value is None or value != value else _trimmed(str(value))
-    if not text:
+    if not (text := _plain_text(value)):
         raise InputError(f"{place} has no {column}")
     return text
+
+
+def _plain_text(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "" if value is None or value != value else _trimmed(str(value))
 
 
 def _trimmed(text: str) -> str:
@@ -82,7 +88,7 @@ def _positions(names: Sequence[str], place: str) -> list[int]:
         if keys.count(column) != 1:
             problem = "is given twice" if column in keys else "is missing"
             raise InputError(f"{place}: the column {column!r} {problem}; found {abridged(names, 8) or 'none'}")
-    return [keys.index(column) for column in COLUMNS]
+    return [keys.index(column) for column in (*COLUMNS, "group") if column in keys]
 
 
 def _likeness_to_header(line: str) -> tuple[int, bool]:
@@ -117,11 +123,11 @@ def _table_rows(text: str) -> Iterator[Row]:
             filled = [cell for cell in row if _trimmed(cell)]
             values = [row[position] if position < len(row) else None for position in positions]
             is_comment = len(filled) < len(COLUMNS) and row and row[0].startswith("#")
-            if not filled or is_comment or tuple(_trimmed(v or "").lower() for v in values) == COLUMNS:
+            if not filled or is_comment or tuple(_trimmed(v or "").lower() for v in values[:3]) == COLUMNS:
                 continue
             if any(map(_trimmed, row[len(header) :])):
                 raise InputError(f"{place} has more cells than the header; quote a value that holds {separator!r}")
-            if any("\n" in _trimmed(value or "") for value in values):
+            if any("\n" in _trimmed(value or "") for value in values[:3]):
                 raise InputError(f"{place} has a line break inside a value; is a quotation mark left open?")
             yield place, values
     except csv.Error as error:

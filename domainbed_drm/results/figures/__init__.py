@@ -37,10 +37,12 @@ def draw_figures(experiments: Sequence[Experiment], rules: Sequence[str]) -> Ite
         for rule in rules:
             rows = [row for row in all_rows(group, rule) if any(row.by_domain)]
             selection = f"Selection: {HEADINGS[rule]}" + ", which uses held-out labels" * (rule == "oracle")
+            selection += f", by {group[0].yardstick.select_by.name}" * (not group[0].yardstick.is_usual)
             found += [(f"{stem}_{name}_{rule}", [title, selection], draw(rows, rule)) for name, title, draw in _BY_RULE]
         for name, (title, *more), figure in found:
             if figure is None:
                 continue
+            title = title.replace("accuracy", group[0].yardstick.shown.name)
             if figure.has_transductive:
                 more.append(f"{TRANSDUCTIVE_MARK} transductive")
             lines = [f"{dataset}: {title}", "; ".join(more)] if more else [f"{dataset}: {title}"]

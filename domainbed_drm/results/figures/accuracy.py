@@ -23,8 +23,8 @@ _DASHES = ("-", ":", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (1, 3)))
 # Each gives a run's values by step, for one variant.
 _CURVES: dict[str, Callable[[RunScores, int], np.ndarray]] = {
     "Training loss": lambda run, variant: run.details.losses if variant == 0 else np.full(len(run.steps), np.nan),
-    "Source validation (%)": lambda run, variant: 100 * run.accuracies[variant, :, :, OUT][:, run.sources].mean(axis=1),
-    "Test accuracy (%)": lambda run, variant: 100 * run.accuracies[variant, :, run.test_envs[0], IN],
+    "Source validation (%)": lambda run, variant: 100 * run.scores[variant, :, :, OUT][:, run.sources].mean(axis=1),
+    "Test accuracy (%)": lambda run, variant: 100 * run.scores[variant, :, run.test_envs[0], IN],
 }
 
 
@@ -36,7 +36,7 @@ def curves(group: Sequence[Experiment]) -> Plot | None:
     domains = group[0].domains
     figure, axes = panels(len(_CURVES), len(domains), size=(3.8, 2.5), sharex=True, sharey="row")
     rows = [Row(experiment, variant, []) for experiment in group for variant in experiment.variants]
-    rows = [row for row in rows if row.is_headline]
+    rows = [row for row in rows if row.is_headline and not row.described.afterwards]
     figure.has_transductive = any(row.is_transductive for row in rows)
     for row in rows:
         experiment, variant = row.experiment, row.variant
@@ -52,8 +52,14 @@ def curves(group: Sequence[Experiment]) -> Plot | None:
         column[0].set_title(plain(f"{domain} held out"))
         column[-1].set_xlabel("Step")
     for panel, label in zip(axes[:, 0], _CURVES, strict=True):
-        panel.set_ylabel(label)
+        panel.set_ylabel(_worded(label, rows))
     return figure
+
+
+def _worded(label: str, rows: Sequence[Row]) -> str:
+    """For the metric that the rows show."""
+    metric = rows[0].experiment.yardstick.shown
+    return plain(label.replace("accuracy", metric.name).replace(" (%)", " (%)" * metric.is_fraction))
 
 
 def _style(row: Row, rows: Sequence[Row]) -> dict[str, Any]:
@@ -104,13 +110,13 @@ def against_gamma(rows: Sequence[Row], rule: str) -> Plot | None:
         column[-1].set_xticks(range(len(names)), names)
         column[-1].set_xlabel("γ (bars: standard error)")
     for panel in axes[:, 0]:
-        panel.set_ylabel(AVERAGE_ACCURACY)
+        panel.set_ylabel(_worded(AVERAGE_ACCURACY, rows))
     return figure
 
 
 def against_draws(rows: Sequence[Row], rule: str) -> Plot | None:
     """What the table would have shown after the first n draws."""
-    rows = [row for row in rows if row.is_headline and all(row.by_domain)]
+    rows = [row for row in rows if row.is_headline and all(row.by_domain) and not row.described.afterwards]
     if not rows:
         return None
     figure, axes = panels(1, 1, size=(8.0, 3.6 + 0.1 * len(rows)))
@@ -122,7 +128,7 @@ def against_draws(rows: Sequence[Row], rule: str) -> Plot | None:
         means, _ = _means_and_errors([average_after(row, rule, count) for count in counts])
         panel.plot(counts, means, label=plain(row.title), **_style(row, rows))
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    panel.set(xlabel="Draws of hyperparameters", ylabel=AVERAGE_ACCURACY)
+    panel.set(xlabel="Draws of hyperparameters", ylabel=_worded(AVERAGE_ACCURACY, rows))
     return figure
 
 

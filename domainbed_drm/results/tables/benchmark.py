@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from domainbed_drm.results.cells import Cell, average_within_trials, mean_of_cells, row_of
+from domainbed_drm.core.metrics import ACCURACY
+from domainbed_drm.results.cells import Cell, average_within_trials, mean_of_cells, row_of, worst_within_trials
 from domainbed_drm.results.experiments import Experiment, by_dataset
-from domainbed_drm.results.quoted import domainbed_rows
+from domainbed_drm.results.quoted import domainbed_rows, later_rows, official_metric
 from domainbed_drm.results.report import AVERAGE, Entry, Report, Request, Shown, for_reading
 from domainbed_drm.results.rows import Row, all_rows, frozen_notes
 
@@ -42,15 +43,21 @@ def _add_dataset(
     report: Report, rule: str, group: Sequence[Experiment], quoted: bool, averages: _Averages, column: int
 ) -> None:
     like, shown = group[0], []
+    official = official_metric(like.dataset, like.domains) if like.yardstick.shown.name == ACCURACY else None
     for row in all_rows(group, rule):
         cells = row_of(row.by_domain)
         report.add_cells(rule, row, cells)
+        entries = for_reading(cells)
+        if official and official.column:
+            entries.append(worst := worst_within_trials([row.by_domain[domain] for domain in official.worst_of]))
+            report.add_cell(rule, row, official.column, worst)
         if row.is_headline:
-            shown.append(Shown(row, for_reading(cells)))
+            shown.append(Shown(row, entries))
             averages.rows[row.title] = row
             averages.put(row.title, column, average_within_trials(row.by_domain))
 
-    published = list(domainbed_rows(rule, like.dataset, like.domains)) if quoted else []
+    place = rule, like.dataset, like.domains
+    published = [*domainbed_rows(*place), *later_rows(*place)] if quoted else []
     if quoted and not published:
         report.warnings.append(f"There are no published figures of DomainBed's to quote for {like.dataset}.")
     for given in published:
@@ -58,8 +65,12 @@ def _add_dataset(
         averages.put(given.title, column, given.test[-1])
         averages.notes.append(given.note)
     notes = [given.note for given in published] + report.explain(group, rule)
-    given_rows: list[list[Entry]] = [[given.title, *given.test] for given in published]
-    report.add_table(f"Dataset: {like.dataset}", rule, ["Algorithm", *like.domains, AVERAGE], shown, notes, given_rows)
+    given_rows: list[list[Entry]] = [[given.title, *(cell or "-" for cell in given.test)] for given in published]
+    headers = ["Algorithm", *like.domains, AVERAGE]
+    if official:
+        headers += [official.column] * bool(official.column)
+        notes.append(official.note)
+    report.add_table(f"Dataset: {like.dataset}", rule, headers, shown, notes, given_rows)
 
 
 def _add_averages(report: Report, rule: str, datasets: Sequence[str], averages: _Averages) -> None:

@@ -8,15 +8,15 @@ from domainbed_drm.core.errors import InputError, counted, unknown
 from domainbed_drm.core.variants import merge_variants
 from domainbed_drm.results.bootstrap import ENOUGH_TRIALS, FEWEST_TRIALS, bootstrap_interval
 from domainbed_drm.results.cells import Difference, Measure, test_accuracy, whole_trials
-from domainbed_drm.results.experiments import Experiment, baseline_of, by_dataset
+from domainbed_drm.results.experiments import Experiment, baseline_of, by_dataset, shared_differences
 from domainbed_drm.results.loading import OUT
 from domainbed_drm.results.report import AVERAGE, ROW_COLUMNS, Report, Request, Shown
-from domainbed_drm.results.rows import PRINTED_NAMES, Row, rows_of
+from domainbed_drm.results.rows import PRINTED_NAMES, Row, name_of, rows_of
 from domainbed_drm.results.selection import Selected
 
 _NUMBERS = ("mean", "low", "high", "n_trials", "source_mean", "source_low", "source_high")
 _NOTE = (
-    "Points of accuracy, paired by trial and held-out domain, with a 95% bootstrap interval over whole trials. "
+    "{}, paired by trial and held-out domain, with a 95% bootstrap interval over whole trials. "
     "Source val: the same for the validation data of the sources."
 )
 
@@ -31,9 +31,9 @@ def compare(experiments: Sequence[Experiment], request: Request) -> Report:
 
 
 def _check_baseline(experiments: Sequence[Experiment], request: Request) -> None:
-    baselines = [experiment for experiment in experiments if experiment.algorithm == request.baseline]
+    baselines = [e for e in experiments if request.baseline in (e.algorithm, e.labelled_algorithm)]
     if not baselines:
-        present = ", ".join(dict.fromkeys(experiment.algorithm for experiment in experiments))
+        present = ", ".join(dict.fromkeys(name for e in experiments for name in (e.algorithm, e.labelled_algorithm)))
         raise InputError(f"--table compare found no runs of {request.baseline}; --baseline can name one of {present}")
     if not request.baseline_variant:
         return
@@ -46,17 +46,20 @@ def _check_baseline(experiments: Sequence[Experiment], request: Request) -> None
 
 def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], request: Request) -> None:
     dataset, headers = group[0].dataset, [*group[0].domains, AVERAGE]
-    shown, warnings = [], []
+    shown, warnings, against_whom = [], [], []
     trial_counts: set[int] = set()
     for experiment in group:
         baseline = baseline_of(experiment, group, request.baseline)
         if not baseline:
             warnings.append(f"{experiment.name} is left out: no runs of {request.baseline} have its setting.")
             continue
+        warnings += _unlike(experiment, baseline)
+        if baseline.label and experiment is not baseline:
+            against_whom.append(f"{name_of(experiment)} is set against {name_of(baseline)}.")
         for row, other in _pairs(experiment, baseline, rule, request.baseline_variant):
             test = differences_of(row, other, test_accuracy)
             source = differences_of(row, other, partial(Selected.on_sources, part=OUT))
-            against = {"baseline": baseline.algorithm, "baseline_variant": other.variant}
+            against = {"baseline": baseline.labelled_algorithm, "baseline_variant": other.variant}
             for domain, cell, on_sources in zip(headers, test, source, strict=True):
                 if cell and on_sources:
                     numbers = (*_bounds(cell), cell.n_trials, *_bounds(on_sources))
@@ -68,14 +71,25 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], request
     warnings += _too_few_trials(dataset, trial_counts)
     report.warnings += warnings
     name = PRINTED_NAMES.get(request.baseline, request.baseline)
-    notes = [_NOTE] if shown else [f"There is nothing but {name} to compare."]
-    theirs = merge_variants([*e.described.values()] for e in group if e.algorithm == request.baseline)
+    metric = group[0].yardstick.shown
+    unit = f"Points of {metric.name}" if metric.is_fraction else f"Differences of {metric.name}"
+    notes = [_NOTE.format(unit), *against_whom] if shown else [f"There is nothing but {name} to compare."]
+    theirs = merge_variants(
+        [*e.described.values()] for e in group if request.baseline in (e.algorithm, e.labelled_algorithm)
+    )
     if wanted := request.baseline_variant:
         name += f" ({wanted}, transductive)" if wanted in theirs and theirs[wanted].transductive else f" ({wanted})"
     elif any(variant.name and not variant.is_add_on for variant in theirs.values()):
         notes.append(f"Each variant is compared with the same variant of {name}.")
     notes += warnings + report.explain(group, rule)
-    report.add_table(f"Dataset: {dataset}, gain over {name}", rule, ["Algorithm", *headers, "Source val"], shown, notes)
+    title = f"Dataset: {dataset}, {'gain over' if metric.higher_is_better else 'difference from'} {name}"
+    report.add_table(title, rule, ["Algorithm", *headers, "Source val"], shown, notes)
+
+
+def _unlike(experiment: Experiment, baseline: Experiment) -> list[str]:
+    """Within one algorithm, the labels say what differs."""
+    differing = shared_differences(experiment, baseline) if experiment.algorithm != baseline.algorithm else []
+    return [f"{experiment.name} differs from {name_of(baseline)} in {', '.join(differing)} too."] if differing else []
 
 
 def _pairs(experiment: Experiment, baseline: Experiment, rule: str, wanted: str) -> Iterator[tuple[Row, Row]]:

@@ -6,7 +6,7 @@ from statistics import median
 import numpy as np
 
 from domainbed_drm.results.details import Details
-from domainbed_drm.results.experiments import Experiment, Slot, baseline_of, by_dataset
+from domainbed_drm.results.experiments import Experiment, Slot, baseline_of, by_dataset, shared_differences
 from domainbed_drm.results.report import Entry, Report, Request, Table
 from domainbed_drm.results.rows import name_of, setting_notes
 
@@ -39,6 +39,8 @@ def complexity(experiments: Sequence[Experiment], request: Request) -> Report:
         shown: list[list[Entry]] = []
         for experiment in group:
             baseline = baseline_of(experiment, group, request.baseline)
+            if baseline and baseline.algorithm != experiment.algorithm and shared_differences(experiment, baseline):
+                baseline = None  # another backbone or batch size would make the ratios meaningless
             line: dict[str, object] = {"dataset": experiment.dataset, "algorithm": experiment.algorithm}
             shown.append([name_of(experiment)])
             for name, _, read, show in _COSTS:

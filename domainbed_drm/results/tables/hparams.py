@@ -18,7 +18,7 @@ from domainbed_drm.results.rows import Row, rows_of
 _COLUMNS = ("test_env", "trial", "draw", "step", "chosen_variant", "validation", "test", "hparams", "command")
 _HEADERS = ["Algorithm", "Held out", "Trial", "Draw", "Step", "Validation", "Test", "Drawn values", "Run"]
 _NOTE = "Each command trains a whole run again, in a folder named as under Run. Its record at Step holds the figure."
-_NOT_REPEATED = ("output_dir", "cache_dir", "device", "loader_workers")  # they were right for where it ran
+_NOT_REPEATED = ("output_dir", "cache_dir", "device", "loader_workers", "save_best_model")  # they decide no number
 _DOMAINBED_FLAGS = (
     *("dataset", "algorithm", "test_envs", "hparams", "hparams_seed", "trial_seed", "seed", "steps"),
     *("checkpoint_freq", "holdout_fraction", "uda_holdout_fraction", "task", "data_dir"),
@@ -58,7 +58,8 @@ def _add_row(report: Report, rule: str, row: Row, drawn: Sequence[str]) -> tuple
     commands = []
     for domain, by_trial in zip(row.experiment.domains, row.by_domain, strict=True):
         for trial, chosen in by_trial.items():
-            run, validation, test = chosen.run, 100 * chosen.validation, 100 * chosen.test
+            run, test = chosen.run, 100 * chosen.test
+            validation = (100 if run.yardstick.select_by.higher_is_better else -100) * chosen.validation
             step, values = int(run.steps[chosen.step]), strict(run.details.last.get("hparams") or {})
             name = run_id(run.details.last["args"])[:8]
             commands.append(rerun_command(run, f"rerun/{name}"))

@@ -30,7 +30,7 @@ def mixture(experiments: Sequence[Experiment], request: Request) -> Report:
                 _add_lines(report, rule, row, target, fitted)
                 numbers = [f"{cell.mean:z.2f}" if cell else "-" for cell in (*fitted.weights, fitted.r2)]
                 shown.append(Shown(row, [domains[target], *numbers, cell_of(row.by_domain[target])]))
-        headers = ["Algorithm", "Held out", *domains, "R2", "Test accuracy"]
+        headers = ["Algorithm", "Held out", *domains, "R2", f"Test {group[0].yardstick.shown.name}"]
         notes = _NOTES + report.explain(group, rule)
         report.add_table(f"Dataset: {group[0].dataset}, weights of the sources", rule, headers, shown, notes)
     return report

@@ -29,7 +29,7 @@ def selectors(experiments: Sequence[Experiment], request: Request) -> Report:
             report.add_cells(rule, row, cells)
             entries = for_reading(cells)
             if uniform:
-                entries.append(cells[-1] and f"{cells[-1].mean - uniform.mean:+z.1f}")
+                entries.append(cells[-1] and f"{cells[-1].mean - uniform.mean:+z.{experiment.yardstick.decimals}f}")
             shown.append(Shown(row, entries, f"{row.variant} {TRANSDUCTIVE_MARK}" if row.is_marked else row.variant))
         headers = ["Variant", *experiment.domains, AVERAGE]
         if uniform:

@@ -7,7 +7,7 @@ from domainbed_drm.core.errors import InputError
 from domainbed_drm.results.cells import row_of
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.report import AVERAGE, CELL_COLUMNS, ROW_COLUMNS, Report, Request, Shown, for_reading
-from domainbed_drm.results.rows import Row, missing_note
+from domainbed_drm.results.rows import Row, missing_note, unscored_notes
 from domainbed_drm.results.selection import select
 
 
@@ -29,7 +29,7 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment]) -> None
     held_out = [tuple(domain for domain in domains if domain != source) for source in domains]
     shown, missing = [], []
     for experiment in group:
-        missing += missing_note(experiment, held_out)
+        missing += missing_note(experiment, held_out) + unscored_notes(experiment, rule, held_out)
         # With one source, an algorithm's own variants all predict alike.
         variants = [name for name, variant in experiment.described.items() if not name or variant.is_add_on]
         for variant, (source, targets) in product(variants, enumerate(held_out)):

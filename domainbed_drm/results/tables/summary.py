@@ -6,9 +6,10 @@ from domainbed_drm.results.cells import row_of
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.report import AVERAGE, Entry, Report, Request, Table, for_reading
 from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, Row, all_rows, missing_notes
+from domainbed_drm.results.yardstick import Yardstick
 
 _RULE = "training_domain"
-_WHAT_IT_SHOWS = "Each column is the accuracy on a domain that was left out of training, and of choosing the model."
+_WHAT_IT_SHOWS = "Each column is the {} on a domain that was left out of training, and of choosing the model."
 
 
 def summary(experiments: Sequence[Experiment], request: Request) -> Report:
@@ -22,22 +23,23 @@ def summary(experiments: Sequence[Experiment], request: Request) -> Report:
             grid.append([row.title, *for_reading(cells)])
         report.warnings += missing_notes(group, _RULE)
         headers = ["Algorithm", *group[0].domains, AVERAGE]
-        notes = [
-            _WHAT_IT_SHOWS,
-            *_outcome([(row, cells[-1].mean) for row, cells in rows if cells[-1]], request.baseline),
-        ]
-        report.tables.append(Table(f"Dataset: {group[0].dataset}", headers, grid, notes))
+        yardstick = group[0].yardstick
+        averages = [(row, cells[-1].mean) for row, cells in rows if cells[-1]]
+        notes = [_WHAT_IT_SHOWS.format(yardstick.shown.name), *_outcome(averages, request.baseline, yardstick)]
+        report.notes += yardstick.notes()
+        table = Table(f"Dataset: {group[0].dataset}", headers, grid, notes + yardstick.notes(), [], yardstick.decimals)
+        report.tables.append(table)
     return report
 
 
-def _outcome(averages: Sequence[tuple[Row, float]], baseline: str) -> list[str]:
+def _outcome(averages: Sequence[tuple[Row, float]], baseline: str, yardstick: Yardstick) -> list[str]:
     if not averages:
         return []
-    best, highest = max(averages, key=lambda pair: pair[1])
-    sentence = f"{best.name} does best, with {highest:.1f}"
+    best, its_average = (max if yardstick.shown.higher_is_better else min)(averages, key=lambda pair: pair[1])
+    sentence = f"{best.name} does best, with {its_average:.{yardstick.decimals}f}"
     for row, average in averages:
         if row is not best and (row.experiment.algorithm, row.variant) == (baseline, ""):
-            sentence += f" against {row.title}'s {average:.1f}"
+            sentence += f" against {row.title}'s {average:.{yardstick.decimals}f}"
     if any(row.is_marked for row, _ in averages):
         sentence += f"; rows marked {TRANSDUCTIVE_MARK} look at that domain's inputs, though never at its labels"
     return [sentence + "."]

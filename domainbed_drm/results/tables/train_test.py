@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 
+from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.results.cells import row_of
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.loading import IN, OUT
@@ -27,7 +28,8 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], quoted:
     dataset, domains = group[0].dataset, group[0].domains
     has_train = _scored_training_data(group, slice(-1, None) if rule == "oracle" else slice(None))
     heading, split, what = ("train", "train", "training") if has_train else ("source val", "source_val", "validation")
-    notes = [f"{heading}: the selected model's mean accuracy on its source domains' {what} data."]
+    metric = group[0].yardstick.shown.name
+    notes = [f"{heading}: the selected model's mean {metric} on its source domains' {what} data."]
 
     shown = []
     lines_before = len(report.lines)
@@ -43,7 +45,9 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], quoted:
     if quoted and not published:
         report.warnings.append(f"The paper has no figures to quote for {dataset}.")
     given_rows = []
-    for given in [*theory_rows(dataset, domains), *published] if len(report.lines) > lines_before else []:
+    for given in (
+        [*theory_rows(dataset, domains), *published] if metric == ACCURACY and len(report.lines) > lines_before else []
+    ):
         has_source = has_train or given not in published  # the paper gives no validation accuracy
         if has_source:
             report.add_given(rule, group[0], given, given.train, split=split)
@@ -63,4 +67,4 @@ def _paired(source: Sequence[Entry], test: Sequence[Entry]) -> list[Entry]:
 def _scored_training_data(experiments: Sequence[Experiment], steps: slice) -> bool:
     """Whether every step that the rule might choose has it, so that a table never mixes two meanings."""
     runs = (run for e in experiments for run in e.runs.values() if len(run.test_envs) == 1 and run.has_last_step)
-    return not any(np.isnan(run.accuracies[0, steps, run.sources, IN]).any() for run in runs)
+    return not any(np.isnan(run.scores[0, steps, run.sources, IN]).any() for run in runs)

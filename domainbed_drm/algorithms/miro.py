@@ -1,0 +1,83 @@
+"""Mutual information regularization with an oracle (Cha et al., 2022)."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from domainbed_drm.algorithms.base import Metrics, Minibatches, Unlabeled
+from domainbed_drm.algorithms.erm import ERM
+from domainbed_drm.algorithms.parts import descend, make_optimizer, pooled
+from domainbed_drm.core.catalogue import DatasetInfo
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.hparams import Hparam, at_least
+from domainbed_drm.networks.backbone import FROM_SCRATCH
+from domainbed_drm.networks.pretrained import PretrainedEncoder
+
+FIRST_VARIANCE, LEAST_VARIANCE, VARIANCE_LR_FACTOR = 0.1, 1e-5, 10
+_NEEDS = "MIRO keeps a pretrained ResNet or ViT near its first weights while it fine-tunes it"
+
+
+class _Oracle:
+    """The encoder as it began. It is no module, so it is neither trained, averaged nor saved."""
+
+    def __init__(self, encoder: PretrainedEncoder):
+        self.encoder = copy.deepcopy(encoder).eval().requires_grad_(False)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def block_outputs(self, x: Tensor, autocast: torch.dtype | None) -> list[Tensor]:
+        self.encoder.autocast = autocast
+        return self.encoder.to(x.device).with_block_outputs(x)[1]
+
+
+class MIRO(ERM):
+    """ERM whose pretrained encoder is held near its first features, block by block."""
+
+    HPARAMS = {"miro_lambda": Hparam(0.1, lambda r: r.choice([0.001, 0.01, 0.1, 1.0]), check=at_least(0))}
+    READS_BLOCKS = True
+    featurizer: PretrainedEncoder
+
+    def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
+        super().__init__(input_shape, num_classes, num_domains, hparams)
+        if not isinstance(self.featurizer, PretrainedEncoder):
+            raise InputError(f"{_NEEDS}, and this backbone is none")
+        self.oracle = _Oracle(self.featurizer)
+        start = math.log(math.expm1(FIRST_VARIANCE - LEAST_VARIANCE))  # the inverse of softplus
+        outputs = self.oracle.block_outputs(torch.zeros(1, *input_shape), None)
+        self.betas = nn.ParameterList(torch.full(_one_for_each_channel(output), start) for output in outputs)
+        groups: Any = [
+            {"params": self.network.parameters()},
+            {"params": self.betas.parameters(), "lr": VARIANCE_LR_FACTOR * self.hparams["lr"]},
+        ]
+        self.optimizer = make_optimizer(groups, self.hparams)
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
+        x, y = pooled(minibatches)
+        features, outputs = self.featurizer.with_block_outputs(x)
+        nll = F.cross_entropy(self.classifier(features), y)
+        penalty = nll.new_zeros(())
+        first_outputs = self.oracle.block_outputs(x, self.featurizer.autocast)
+        for output, first, beta in zip(outputs, first_outputs, self.betas, strict=True):
+            variance = F.softplus(beta) + LEAST_VARIANCE
+            penalty += (((output - first).square() / variance).mean() + variance.log().mean()) / 2
+        loss = nll + self.hparams["miro_lambda"] * penalty
+        descend(self.optimizer, loss)
+        return {"loss": loss.detach(), "nll": nll.detach(), "penalty": penalty.detach()}
+
+    @classmethod
+    def check_hparams(cls, hparams: Mapping[str, Any], dataset: DatasetInfo) -> None:
+        super().check_hparams(hparams, dataset)
+        if hparams["freeze_backbone"] or hparams["backbone"] in FROM_SCRATCH:
+            instead = "freeze_backbone" if hparams["freeze_backbone"] else f'the backbone "{hparams["backbone"]}"'
+            raise InputError(f"{_NEEDS}, so it can't work with {instead}")
+
+
+def _one_for_each_channel(output: Tensor) -> tuple[int, ...]:
+    """A ResNet's output is (samples, channels, height, width), and a ViT's (samples, tokens, channels)."""
+    return (output.shape[1], 1, 1) if output.dim() == 4 else (output.shape[-1],)

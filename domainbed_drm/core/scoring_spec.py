@@ -1,0 +1,24 @@
+"""What one job of `sweep evaluate` is asked to do."""
+
+from dataclasses import dataclass
+
+from domainbed_drm.core.options import NAME, PATH, Several, choice, option, whole
+from domainbed_drm.core.spec import RunSpec
+
+ENSEMBLES = ("eoa", "diwa", "diwa-restricted")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringSpec(RunSpec):
+    """The options of a run say which data the models were trained on. `hparams` fixes only an adapter's.
+
+    It scores one adapter, one ensemble, a hook's model under the name `variant`, or else the algorithm's own variants.
+    """
+
+    PROGRAM = ("domainbed_drm", "score")
+
+    models: tuple[str, ...] = option((), Several(PATH), "the model's file, or an ensemble's files")
+    ensemble: str | None = option(None, choice(*ENSEMBLES), "how the models are taken together")
+    variant: str | None = option(None, NAME, "the name to record the scores under")
+    run_dir: str = option("", PATH, "the finished run that the scores belong to")
+    step: int = option(0, whole(0), "and the step in it")

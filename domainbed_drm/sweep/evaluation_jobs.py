@@ -1,0 +1,184 @@
+"""The jobs of `sweep evaluate`: one for each selected model and each thing that it hasn't been scored with."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from domainbed_drm.core.errors import InputError, abridged, counted, log, unknown
+from domainbed_drm.core.files import digest_of
+from domainbed_drm.core.hparams import checked_value, declared_hparams, typed_value
+from domainbed_drm.core.identity import describe_setting, identity_of
+from domainbed_drm.core.metrics import ACCURACY
+from domainbed_drm.core.options import JSON, NAME, Affects, Several, choice, option
+from domainbed_drm.core.plugins import entry_digest
+from domainbed_drm.core.registry import ADAPTERS, METRICS, SELECTORS
+from domainbed_drm.core.scoring_spec import ENSEMBLES, ScoringSpec
+from domainbed_drm.core.spec import RUN_OPTIONS
+from domainbed_drm.core.variants import Family
+from domainbed_drm.results.experiments import Experiment
+from domainbed_drm.results.loading import RunScores
+from domainbed_drm.results.selection import RULES
+from domainbed_drm.sweep.jobs import Job
+from domainbed_drm.sweep.models import SweepModels, Winner, best_model_of, winners_of
+
+# A run's own options say which data it had. These may differ now, since they say only where and how it is read.
+MACHINE_OPTIONS = ("data_dir", "cache_dir", "image_cache_gb", "device", "loader_workers", "plugin")
+_FROM_THE_RUN = [
+    *(name for name, declared in RUN_OPTIONS.items() if declared.affects is Affects.PLACE),
+    *("steps", "holdout_fraction", "uda_holdout_fraction", "task", "precision", "shared_start", "data_dir"),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions:
+    adapters: Sequence[str] = option((), Several(NAME), "test-time methods to score, such as t3a")
+    hparams: Mapping[str, Any] = option({}, JSON, "adapters' hyperparameters to fix, as a JSON object")
+    ensembles: Sequence[str] = option((), Several(choice(*ENSEMBLES)), "ways to take the draws of a cell together")
+    selection: Sequence[str] = option(tuple(RULES), Several(choice(*RULES)), "the rules whose models are scored")
+    datasets: Sequence[str] = option((), Several(NAME), "only these of the sweep's, by name")
+    algorithms: Sequence[str] = option((), Several(NAME), "only these of the sweep's")
+
+
+class EvaluationPlan:
+    def __init__(self, models: SweepModels, wanted: EvaluationOptions, machine: Mapping[str, Any], output_dir: Path):
+        self.models, self.wanted = models, wanted
+        self.machine = {name: os.path.abspath(v) if name.endswith("_dir") else v for name, v in machine.items()}
+        self.output_dir = os.path.abspath(output_dir)
+        self._fixed = _fixed_by_adapter(wanted)
+        self._not_kept: dict[str, set[object]] = {rule: set() for rule in wanted.selection}
+        self._kept: dict[str, set[object]] = {rule: set() for rule in wanted.selection}
+
+    def jobs(self) -> list[Job]:
+        """Warns of each rule that selects models which weren't kept."""
+        found = {job.id: job for experiment in self._experiments() for job in self._jobs_of(experiment)}
+        reasons = [self._shortfall(rule) for rule in self._not_kept if self._not_kept[rule]]
+        if reasons and not found:
+            raise InputError(f"nothing can be scored. {' '.join(reasons)}")
+        for reason in reasons:
+            log.warning("%s", reason)
+        return list(found.values())
+
+    def _experiments(self) -> list[Experiment]:
+        experiments = self.models.experiments
+        for kind, names in (("dataset", self.wanted.datasets), ("algorithm", self.wanted.algorithms)):
+            present = [getattr(experiment, kind) for experiment in experiments]
+            for name in set(names) - set(present):
+                raise unknown(f"{kind} of this sweep", name, present)
+            experiments = [e for e, name in zip(experiments, present, strict=True) if not names or name in names]
+        return experiments
+
+    def _jobs_of(self, experiment: Experiment) -> Iterator[Job]:
+        trained = {name for name, variant in experiment.described.items() if not variant.afterwards}
+        adapters = {name: variant for name, variant in self._adapter_variants().items() if variant not in trained}
+        for name in self._fixed.keys() - adapters.keys():
+            log.warning("the runs of %s scored %s as they trained, and those rows stand", experiment.name, name)
+        for won in winners_of(experiment, self.wanted.selection):
+            run = won.selected.run
+            if len(run.test_envs) > 1 and len(experiment.domains) == 3 and not run.single_source:
+                continue  # a pair of held-out domains, which only leave-one-out reads
+            new_selectors, lacks_metrics = _new_selectors(run), _lacks_metrics(run)
+            is_own = not won.variant
+            if won.model.hook and lacks_metrics:
+                yield from self._on_model(won, "", variant=won.model.hook)
+            elif not won.model.hook and (lacks_metrics or (is_own and new_selectors)):
+                yield from self._on_model(won, {name: entry_digest("selectors", name) for name in new_selectors})
+            for name, variant in adapters.items() if is_own else ():
+                own = {"adapters": (name,), "variant": variant, "hparams": self._fixed[name]}
+                yield from self._on_model(won, entry_digest("adapters", name), **own)
+            if is_own and won.rule == "training_domain":
+                yield from self._ensembles(experiment, won)
+
+    def _adapter_variants(self) -> dict[str, str]:
+        return {name: f"{name} [{describe_setting(f, list(f))}]" if f else name for name, f in self._fixed.items()}
+
+    def _on_model(self, won: Winner, version: object, **own: Any) -> Iterator[Job]:
+        file = self.models.file_of(won.model)
+        if not won.variant:
+            (self._kept if file else self._not_kept)[won.rule].add(won.model)
+        if file:
+            yield self._job(won, [file], version, **own)
+
+    def _ensembles(self, experiment: Experiment, won: Winner) -> Iterator[Job]:
+        chosen = won.selected.run
+        runs = [run for slot, run in sorted(experiment.runs.items()) if slot[:2] == (chosen.test_envs, chosen.trial)]
+        hooks = [variant.name for variant in chosen.described if variant.family == Family.HOOK]
+        for ensemble in dict.fromkeys(self.wanted.ensembles):
+            _refuse_unfit_members(experiment, ensemble, runs)
+            # EoA is the ensemble of averaged models, so a hook's models get an ensemble too.
+            for hook in ["", *hooks] if ensemble == "eoa" else [""]:
+                files = [hook in run.variants and self.models.file_of(best_model_of(run, hook)) for run in runs]
+                if all(files):
+                    name = f"{hook}+{ensemble}" if hook else ensemble
+                    yield self._job(won, files, [run.draw for run in runs], ensemble=ensemble, variant=name)
+                elif not hook:
+                    raise InputError(
+                        f"{ensemble} needs the best model of every draw, and some of {experiment.name} have none. "
+                        "They were trimmed, or the sweep didn't keep them"
+                    )
+
+    def _job(self, won: Winner, files: Sequence[Any], version: object, **own: Any) -> Job:
+        run, step = won.selected.run, won.model.step
+        args = run.details.last["args"]
+        options = {name: args.get(name) for name in _FROM_THE_RUN} | {
+            "dataset": args.get("dataset_source", run.dataset)
+        }
+        spec = ScoringSpec.from_options(options | self.machine | {"output_dir": self.output_dir})
+        models = tuple(map(os.path.abspath, files))
+        spec = replace(spec, models=models, run_dir=os.path.abspath(run.path), step=step, **own)
+        metrics = {name: entry_digest("metrics", name) for name in METRICS}
+        name = digest_of([identity_of(args), run.outcome, step, own, version, metrics])
+        return Job(name, spec, run.dataset, run.test_envs, run.draw, run.trial, spec.seed, run.hparams["batch_size"])
+
+    def _shortfall(self, rule: str) -> str:
+        lost, kept = len(self._not_kept[rule]), len(self._kept[rule])
+        remedies = {
+            "training_domain": "It needs model_best.pkl, which sweeps of version 0.1 kept only on request",
+            "oracle": "It needs model.pkl",
+            "leave_one_out": "It may choose any step, so it needs a sweep with --save_model_every_checkpoint",
+        }
+        return f"Of the {counted(lost + kept, 'model')} that {rule} selects, {lost:,} weren't kept. {remedies[rule]}."
+
+
+def _fixed_by_adapter(wanted: EvaluationOptions) -> dict[str, dict[str, Any]]:
+    declared = {name: declared_hparams(ADAPTERS[name]) for name in wanted.adapters}
+    fixed: dict[str, dict[str, Any]] = {name: {} for name in declared}
+    for key, value in wanted.hparams.items():
+        owners = [name for name in declared if key in declared[name]]
+        if not owners:
+            raise unknown(
+                "hyperparameter of these adapters", key, [k for own in declared.values() for k in own] or ["none"]
+            )
+        for name in owners:
+            hparam = declared[name][key]
+            fixed[name][key] = checked_value(key, hparam, typed_value(key, hparam, value))
+    return fixed
+
+
+def _lacks_metrics(run: RunScores) -> bool:
+    return not set(METRICS) <= {ACCURACY, *run.details.metrics}
+
+
+def _new_selectors(run: RunScores) -> list[str]:
+    """Those that are registered now, and that a run with selectors didn't score."""
+    known = {v.settings["selector"] for v in run.described if v.family == Family.SELECTOR and not v.afterwards}
+    new = [name for name in SELECTORS if known and name not in known]
+    if new:
+        from domainbed_drm.algorithms.drm.selectors import learns_in_training
+
+        if late := [name for name in new if learns_in_training(SELECTORS[name])]:
+            raise InputError(f"the selector {abridged(late)} learns in observe, so only training again can score it")
+    return new
+
+
+def _refuse_unfit_members(experiment: Experiment, ensemble: str, runs: Sequence[RunScores]) -> None:
+    if len(runs) < 2:
+        raise InputError(f"{ensemble} takes the draws of a cell together, and {experiment.name} has a cell with one")
+    starts = {run.start for run in runs}
+    if ensemble != "eoa" and (None in starts or len(starts) > 1):
+        cause = "launch the sweep with --shared_start" if None in starts else "fix the sizes of its layers in --hparams"
+        raise InputError(
+            f"{ensemble} can average only runs that began with the same weights, and those of {experiment.name} "
+            f"didn't; {cause}"
+        )

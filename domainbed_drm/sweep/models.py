@@ -1,0 +1,83 @@
+"""A finished sweep's model files, and which of them its tables select."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from domainbed_drm.core.selection import best_steps
+from domainbed_drm.core.variants import Family
+from domainbed_drm.results.experiments import Experiment, group_runs
+from domainbed_drm.results.loading import RunScores, load_runs
+from domainbed_drm.results.selection import RULES, Selected, source_merit, winners
+from domainbed_drm.sweep.state import SweepFolder
+
+_FILE = re.compile(r"model(?:_(?P<best>best)|_step(?P<step>\d+))?(?:\+(?P<variant>.+))?\.pkl")
+
+
+class ModelId(NamedTuple):
+    run: tuple[object, ...]  # its key
+    hook: str  # the variant of a hook's model; empty for the algorithm's own weights
+    step: int
+
+
+class Winner(NamedTuple):
+    rule: str
+    variant: str
+    selected: Selected
+
+    @property
+    def model(self) -> ModelId:
+        run = self.selected.run
+        return _model_id(run, run.variants[self.selected.variant], self.selected.step)
+
+
+class SweepModels:
+    def __init__(self, sweep: SweepFolder):
+        loaded, unrecorded = load_runs([sweep.path], details=True)
+        self.experiments = group_runs(loaded, unrecorded, include_incomplete=False)
+        self.runs = [run for run in loaded if run.finished and run.evaluation is None]
+        self.files: dict[ModelId, list[Path]] = defaultdict(list)
+        for run in self.runs:
+            if run.details.last.get("format_version"):  # DomainBed's files are neither ours to read nor to remove
+                for model, file in _files_of(run):
+                    self.files[model].append(file)
+
+    def file_of(self, model: ModelId) -> Path | None:
+        return min(self.files.get(model, ()), default=None)
+
+    def unselected(self) -> list[Path]:
+        """The files of the models that no cell of any table selects, under any rule and for any variant."""
+        selected = {won.model for experiment in self.experiments for won in winners_of(experiment, list(RULES))}
+        return sorted(file for model, files in self.files.items() if model not in selected for file in files)
+
+
+def winners_of(experiment: Experiment, rules: Sequence[str]) -> Iterator[Winner]:
+    """In the benchmark's tables, and in that of single sources."""
+    for test_envs in sorted({slot[0] for slot in experiment.runs}):
+        if len(test_envs) not in (1, len(experiment.domains) - 1):
+            continue
+        for rule in rules if len(test_envs) == 1 else [rule for rule in rules if rule != "leave_one_out"]:
+            for target in test_envs:
+                yield from (Winner(rule, name, won) for _, name, won in winners(experiment, rule, test_envs, target))
+
+
+def best_model_of(run: RunScores, variant: str) -> ModelId:
+    """By the sources' validation accuracy."""
+    return _model_id(run, variant, int(best_steps(source_merit(run)[run.variants.index(variant)])))
+
+
+def _model_id(run: RunScores, variant: str, position: int) -> ModelId:
+    is_hooks = any(own.name == variant and own.family == Family.HOOK for own in run.described)
+    return ModelId(run.key, variant if is_hooks else "", int(run.steps[position]))
+
+
+def _files_of(run: RunScores) -> Iterator[tuple[ModelId, Path]]:
+    for found in filter(None, map(_FILE.fullmatch, sorted(os.listdir(run.path)))):
+        variant = found["variant"] or ""
+        if variant not in run.variants:
+            continue
+        model = best_model_of(run, variant) if found["best"] else _model_id(run, variant, -1)
+        yield model._replace(step=int(found["step"] or model.step)), Path(run.path, found[0])

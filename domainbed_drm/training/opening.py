@@ -1,0 +1,30 @@
+"""From a spec to data that is ready to be read."""
+
+import torch
+
+from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.runtime.randomness import seed_everything
+from domainbed_drm.training.cached_domains import use_cache
+from domainbed_drm.training.data import RunData, open_data
+from domainbed_drm.training.loader import Loader
+
+MOST_LOADER_WORKERS = 8
+
+
+def load_data(
+    spec: RunSpec, hparams: Hparams, device: torch.device, cores: int, *, check_images: bool = False
+) -> tuple[RunData, Loader]:
+    """Seeds the process, and sets its threads. The caller closes the loader."""
+    torch.set_num_threads(cores)
+    seed_everything(spec.start_seed)
+    data = open_data(spec, hparams)
+    if check_images:
+        data.check_images()
+    workers = min(cores, MOST_LOADER_WORKERS) if spec.loader_workers is None else spec.loader_workers
+    use_cache(spec, data, device, workers)
+    loader = Loader(data.domains, device, workers)
+    # A light network gains little from threads, and on one its rounding is the same on any share of cores.
+    if data.is_light:
+        torch.set_num_threads(1)
+    return data, loader

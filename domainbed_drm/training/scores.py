@@ -1,0 +1,102 @@
+"""From logits to a record's accuracies and metrics."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from domainbed_drm.core.code_digest import code_digest
+from domainbed_drm.core.errors import InputError, describe
+from domainbed_drm.core.metrics import ACCURACY, Metric, MetricInfo, Predictions
+from domainbed_drm.core.records import Record, accuracy_key
+from domainbed_drm.core.registry import METRICS
+from domainbed_drm.training.splits import Split
+
+DECIMALS = 6  # of a metric in a record; accuracies are stored in full
+
+
+@dataclass
+class Scores:
+    """Of one split. What is kept of each batch stays on the device until it is read."""
+
+    samples: int = 0
+    sums: dict[str, Any] = field(default_factory=dict)  # of each diagnostic
+    # For the variants that come together: each batch's labels, and then Predictions' further arrays by variant.
+    _batches: dict[tuple[str, ...], list[list[Tensor]]] = field(default_factory=lambda: defaultdict(list))
+
+    def count(self, logits: Mapping[str, Tensor], labels: Tensor) -> None:
+        if not logits:
+            return
+        # With the samples along the last axis, a few classes don't leave the CPU's vector units idle.
+        stacked = as_class_logits(torch.stack(list(logits.values())), len(labels)).transpose(1, 2).contiguous()
+        highest, predicted = stacked.max(dim=1)
+        below_highest = stacked.float() - highest[:, None]
+        weights = below_highest.exp()
+        total = weights.sum(dim=1)
+        of_label = below_highest.gather(1, labels.expand(len(logits), 1, -1)).squeeze(1)
+        kept = [labels, predicted, 1 / total, of_label - total.log()]
+        if any(metric.NEEDS_PROBABILITIES for metric in METRICS.added().values()):
+            kept.append((weights / total[:, None]).cpu())
+        self._batches[tuple(logits)].append(kept)
+
+    @property
+    def variants(self) -> list[str]:
+        return [name for names in self._batches for name in names]
+
+    def predictions(self, groups: np.ndarray | None = None) -> Iterator[tuple[str, Predictions]]:
+        for names, batches in self._batches.items():
+            labels, *arrays = (torch.cat(parts, dim=-1).cpu().numpy() for parts in zip(*batches, strict=True))
+            if len(labels) != self.samples:
+                raise InputError("an algorithm must give the same variants for every batch of a split")
+            for name, *own in zip(names, *arrays, strict=True):
+                yield name, Predictions(labels, labels if groups is None else groups, *(array.T for array in own))
+
+    def accuracies(self) -> dict[str, float]:
+        return {name: float(predictions.correct.mean()) for name, predictions in self.predictions()}
+
+    def diagnostics(self) -> dict[str, float]:
+        return {name: float(total) / self.samples for name, total in self.sums.items()}
+
+
+def as_class_logits(logits: Tensor, samples: int) -> Tensor:
+    """Checks the shape (variants, samples, classes). One logit for two classes becomes two."""
+    if logits.dim() != 3 or logits.shape[1] != samples:
+        raise ValueError(f"predict must give (samples, classes), and gave {tuple(logits.shape[1:])}")
+    return torch.cat([torch.zeros_like(logits), logits], dim=2) if logits.shape[2] == 1 else logits
+
+
+class Evaluation:
+    """One evaluation's part of a record."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, Metric] = {name: METRICS[name]() for name in METRICS if name != ACCURACY}
+        metrics = {"info": [metric_info(name).stored() for name in self._metrics], "values": {}}
+        self.fields: Record = {"variants": {}, "diagnostics": {}, "metrics": metrics}
+        self.improved: dict[str, float] = {}  # the variants at their best validation so far
+        self.recommended: list[str] = []
+
+    def add(self, split: Split, scores: Scores) -> None:
+        for variant, predictions in scores.predictions(split.groups):
+            self.accuracies_of(variant)[accuracy_key(split.domain, split.part)] = float(predictions.correct.mean())
+            values = [self._computed(name, predictions) for name in self._metrics]
+            self.fields["metrics"]["values"].setdefault(variant, {})[split.name] = values
+        for name, mean in scores.diagnostics().items():
+            self.fields["diagnostics"].setdefault(name, {})[split.name] = mean
+
+    def accuracies_of(self, variant: str) -> dict[str, Any]:
+        return self.fields["variants"].setdefault(variant, {}) if variant else self.fields
+
+    def _computed(self, name: str, predictions: Predictions) -> float:
+        try:
+            return round(float(self._metrics[name].compute(predictions)), DECIMALS)
+        except Exception as error:
+            raise InputError(f"the metric {name} failed: {describe(error)}") from error
+
+
+def metric_info(name: str) -> MetricInfo:
+    version = "" if name in METRICS.builtins else code_digest(METRICS[name])[:8]
+    return MetricInfo.of(name, METRICS[name], version)
