@@ -23,15 +23,22 @@ class Predictions:
 
     @cached_property
     def correct(self) -> np.ndarray:
-        return (self.predicted == self.labels).astype(float)
+        return self.predicted == self.labels
+
+    @cached_property
+    def class_sizes(self) -> np.ndarray:
+        return np.bincount(self.labels)
 
     @cached_property
     def recalls(self) -> np.ndarray:
-        return self.accuracy_by(self.labels)
+        return self._accuracy_by(self.labels, self.class_sizes)
 
-    def accuracy_by(self, groups: np.ndarray) -> np.ndarray:
+    @property
+    def group_accuracies(self) -> np.ndarray:
+        return self.recalls if self.groups is self.labels else self._accuracy_by(self.groups, np.bincount(self.groups))
+
+    def _accuracy_by(self, groups: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Of each group that has a sample."""
-        sizes = np.bincount(groups)
         return np.bincount(groups, self.correct)[sizes > 0] / sizes[sizes > 0]
 
 
@@ -55,7 +62,7 @@ class Accuracy(_BuiltIn):
     """The share of samples that are classified rightly."""
 
     def compute(self, predictions: Predictions) -> float:
-        return predictions.correct.mean()
+        return int(np.count_nonzero(predictions.correct)) / len(predictions.correct)
 
 
 class BalancedAccuracy(_BuiltIn):
@@ -69,7 +76,7 @@ class MacroF1(_BuiltIn):
     """The mean F1 of the classes that occur, as in WILDS."""
 
     def compute(self, predictions: Predictions) -> float:
-        true = np.bincount(predictions.labels)
+        true = predictions.class_sizes
         predicted = np.bincount(predictions.predicted, minlength=len(true))[: len(true)]
         hits = predictions.recalls * true[true > 0]
         return (2 * hits / (true + predicted)[true > 0]).mean()
@@ -88,7 +95,7 @@ class WorstGroup(_BuiltIn):
     BY_WORST_DOMAIN = True
 
     def compute(self, predictions: Predictions) -> float:
-        return predictions.accuracy_by(predictions.groups).min()
+        return predictions.group_accuracies.min()
 
 
 class CalibrationError(_BuiltIn):

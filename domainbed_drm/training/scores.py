@@ -11,7 +11,7 @@ from torch import Tensor
 
 from domainbed_drm.core.code_digest import code_digest
 from domainbed_drm.core.errors import InputError, describe
-from domainbed_drm.core.metrics import ACCURACY, Metric, MetricInfo, Predictions
+from domainbed_drm.core.metrics import ACCURACY, Accuracy, Metric, MetricInfo, Predictions
 from domainbed_drm.core.records import Record, accuracy_key
 from domainbed_drm.core.registry import METRICS
 from domainbed_drm.training.splits import Split
@@ -56,7 +56,7 @@ class Scores:
                 yield name, Predictions(labels, labels if groups is None else groups, *(array.T for array in own))
 
     def accuracies(self) -> dict[str, float]:
-        return {name: float(predictions.correct.mean()) for name, predictions in self.predictions()}
+        return {name: Accuracy().compute(predictions) for name, predictions in self.predictions()}
 
     def diagnostics(self) -> dict[str, float]:
         return {name: float(total) / self.samples for name, total in self.sums.items()}
@@ -81,7 +81,7 @@ class Evaluation:
 
     def add(self, split: Split, scores: Scores) -> None:
         for variant, predictions in scores.predictions(split.groups):
-            self.accuracies_of(variant)[accuracy_key(split.domain, split.part)] = float(predictions.correct.mean())
+            self.accuracies_of(variant)[accuracy_key(split.domain, split.part)] = Accuracy().compute(predictions)
             values = [self._computed(name, predictions) for name in self._metrics]
             self.fields["metrics"]["values"].setdefault(variant, {})[split.name] = values
         for name, mean in scores.diagnostics().items():
