@@ -19,6 +19,7 @@ class Adapter:
 
     HPARAMS: ClassVar[dict[str, Hparam]] = {}
     BATCH_SIZE: ClassVar[int] = 32  # fixed, since a method that learns as it goes depends on it
+    NEEDS_BATCH_NORM: ClassVar[bool] = False  # so `check adapter` tries it on a small ResNet, and not on an MLP
 
     def __init__(self, model: Trainable, hparams: Mapping[str, Any]):
         self.model = model

@@ -17,6 +17,8 @@ from domainbed_drm.runtime.averaging import batch_norms
 class BatchStatistics(Adapter):
     """Normalises each batch by its own statistics, in place of those from training."""
 
+    NEEDS_BATCH_NORM = True
+
     def __init__(self, model: Trainable, hparams: Mapping[str, Any]):
         super().__init__(model, hparams)
         self.norms = batch_norms(model)

@@ -26,6 +26,7 @@ class Plugin(NamedTuple):
     digest: str
     entries: set[tuple[str, str]]  # (registry, name)
     module: str = ""
+    is_installed: bool = False  # through an entry point, so every process loads it
 
 
 _loaded: dict[str, Plugin] = {}
@@ -39,8 +40,13 @@ def load_plugins(references: Iterable[str] = ()) -> tuple[str, ...]:
     from importlib.metadata import entry_points
 
     for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: point.name):
-        _load(point.module, point.module, partial(importlib.import_module, point.module))
+        _load(point.module, point.module, partial(importlib.import_module, point.module), is_installed=True)
     return tuple(dict.fromkeys(_load_reference(reference) for reference in references))
+
+
+def loaded_references() -> tuple[str, ...]:
+    """Of all plugins that this process was asked to load, so that its workers know what it knows."""
+    return tuple(reference for reference, plugin in _loaded.items() if not plugin.is_installed)
 
 
 def plugin_digests(spec: RunSpec) -> dict[str, str]:
@@ -93,7 +99,7 @@ def _load_reference(reference: str) -> str:
     return reference
 
 
-def _load(key: str, name: str, do_import: Callable[[], ModuleType]) -> None:
+def _load(key: str, name: str, do_import: Callable[[], ModuleType], is_installed: bool = False) -> None:
     if key in _loaded:
         return
     before = _entries()
@@ -103,7 +109,7 @@ def _load(key: str, name: str, do_import: Callable[[], ModuleType]) -> None:
         for registry, entry in _entries() - before:
             REGISTRIES[registry].remove(entry)
         raise InputError(f"the plugin {key} failed to import{_place(error)}: {describe(error)}") from error
-    _loaded[key] = Plugin(name, _source_digest(module), _entries() - before, module.__name__)
+    _loaded[key] = Plugin(name, _source_digest(module), _entries() - before, module.__name__, is_installed)
 
 
 def _entries() -> set[tuple[str, str]]:

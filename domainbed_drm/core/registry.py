@@ -38,7 +38,11 @@ class Registry:
         if name in self.builtins:
             return load(self.builtins[name])
         error = unknown(self.kind, name, self)
-        kinds = [key for key, registry in REGISTRIES.items() if name in registry]
+        kinds = [
+            key
+            for key, registry in REGISTRIES.items()
+            if name in registry or (name.lower() in registry and registry is not self)
+        ]
         raise InputError(f"{error} It is among the {kinds[0]}.") if kinds else error
 
     def added(self) -> dict[str, Any]:

@@ -12,13 +12,14 @@ ENSEMBLES = ("eoa", "diwa", "diwa-restricted")
 class ScoringSpec(RunSpec):
     """The options of a run say which data the models were trained on. `hparams` fixes only an adapter's.
 
-    It scores one adapter, one ensemble, a hook's model under the name `variant`, or else the algorithm's own variants.
+    It scores one adapter, one ensemble, a hook's model, or else the algorithm's own variants.
     """
 
     PROGRAM = ("domainbed_drm", "score")
 
-    models: tuple[str, ...] = option((), Several(PATH), "the model's file, or an ensemble's files")
+    models: tuple[str, ...] = option((), Several(PATH), "the model's file, and an ensemble's further files")
     ensemble: str | None = option(None, choice(*ENSEMBLES), "how the models are taken together")
     variant: str | None = option(None, NAME, "the name to record the scores under")
+    hook: str | None = option(None, NAME, "the variant that the models are, if they come from a hook")
     run_dir: str = option("", PATH, "the finished run that the scores belong to")
     step: int = option(0, whole(0), "and the step in it")

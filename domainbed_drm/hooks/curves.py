@@ -14,7 +14,7 @@ from domainbed_drm.core.variant_reading import variants_of
 from domainbed_drm.hooks.base import Hook
 from domainbed_drm.runtime.run_view import RunView
 
-_NO_CURVES = ("step", "format_version", "n_parameters", "inference_time")
+_NO_CURVES = ("step", "start", "format_version", "n_parameters", "inference_time")
 
 
 def curve_points(record: Record) -> dict[str, float]:

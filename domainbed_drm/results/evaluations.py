@@ -49,16 +49,16 @@ def _filled(run: RunScores, evaluations: Sequence[RunScores], several: Collectio
     for evaluation in evaluations:
         (steps,) = np.nonzero(run.steps == evaluation.steps[0])
         described = {variant.name: variant for variant in evaluation.described}
-        for row, name in enumerate(evaluation.variants) if len(steps) else ():
+        versions = _facts(evaluation)["versions"]
+        renamed = {name: f"{name} [version {versions.get(name)}]" for name in several if name not in trained}
+        for row, recorded in enumerate(evaluation.variants) if len(steps) else ():
+            name = renamed.get(recorded, recorded)
             if name not in trained:
-                version = _facts(evaluation)["versions"].get(name, "")
-                variant = replace(described[name], afterwards=True)
-                name = f"{name} [version {version}]" if name in several else name
-                _add_variant(run, replace(variant, name=name))
+                _add_variant(run, replace(described[recorded], name=name, afterwards=True))
             # The criteria of training's own variants stay as they are, so an evaluation changes no selection.
             ours = run.scores[run.variants.index(name), steps[0]]
             np.copyto(ours, evaluation.scores[row, 0], where=np.isnan(ours))
-        run.details = run.details.with_evaluation(evaluation.details, steps, len(run.steps))
+        run.details = run.details.with_evaluation(evaluation.details, renamed, steps, len(run.steps))
     return run
 
 

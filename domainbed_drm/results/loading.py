@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -14,7 +15,7 @@ from domainbed_drm.core.catalogue import CATALOGUE
 from domainbed_drm.core.errors import InputError, describe, log
 from domainbed_drm.core.identity import Setting, add_ons_of, hparam_key, identity_of, setting_of
 from domainbed_drm.core.metrics import ACCURACY, MetricInfo
-from domainbed_drm.core.records import RESULTS, Record, StoredRun, accuracy_key, outcome_of
+from domainbed_drm.core.records import EVALUATIONS, RESULTS, Record, StoredRun, accuracy_key, outcome_of
 from domainbed_drm.core.registry import METRICS
 from domainbed_drm.core.variant_reading import variants_of
 from domainbed_drm.core.variants import Variant, merge_variants
@@ -88,6 +89,7 @@ class _Reading:
     metric: str
     select_by: str
     recorded: set[MetricInfo] = field(default_factory=set)
+    groups: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # their digests, by dataset
 
 
 def load_runs(
@@ -102,10 +104,13 @@ def load_runs(
         for stored in stored_runs(root):
             if found := _attempts(stored, reading):
                 runs += found
-            else:
+            elif Path(stored.path).parent.name != EVALUATIONS:  # a table's notes say what is unscored
                 unrecorded.append(stored.path)
         if len(runs) == before:
             raise InputError(f"the input {root} has no records: no {RESULTS} with any, in it or in its subfolders")
+    for dataset, digests in reading.groups.items():
+        if len(digests) > 1:
+            raise InputError(f"the groups of {dataset} differ between these records, so worst_group can't be compared")
     yardstick = Yardstick.named(metric, select_by, reading.recorded)
     for run in runs:
         run.yardstick = yardstick
@@ -144,6 +149,9 @@ def _scores(stored: StoredRun, records: list[Record], is_shared: bool, reading: 
     criteria = shown
     if reading.select_by != reading.metric:
         criteria = metric_values(records, variants, len(domains), reading.select_by)
+    if "worst_group" in (reading.metric, reading.select_by):
+        found = (record["metrics"].get("groups", "") for record in records if recorded_metrics(record))
+        reading.groups[str(args["dataset"])].update(found)
     if not {reading.metric, reading.select_by} <= METRICS.builtins.keys():
         reading.recorded.update(info for record in records for info in recorded_metrics(record))
 

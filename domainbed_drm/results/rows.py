@@ -119,18 +119,22 @@ def _joined(*facts: str) -> str:
     return ", ".join(filter(None, facts))
 
 
-def missing_notes(experiments: Iterable[Experiment], rule: str) -> list[str]:
+def missing_notes(experiments: Sequence[Experiment], rule: str) -> list[str]:
     """Why a cell is empty, or rests on fewer runs than its neighbours."""
     notes = []
     without_pairs = []
+    names = experiments[0].domains
+    begun = {test_envs for experiment in experiments for test_envs, _, _ in experiment.begun}
+    domains = [domain for domain in range(len(names)) if (domain,) in begun]
+    if absent := [name for domain, name in enumerate(names) if domain not in domains]:
+        notes.append(f"Missing: no run on {experiments[0].dataset} holds out {abridged(absent, 8)} alone.")
     for experiment in experiments:
-        domains = range(len(experiment.domains))
         needed: list[tuple[int, ...]] = [(domain,) for domain in domains]
         if rule == "leave_one_out" and not experiment.holds_out(2):
             without_pairs.append(experiment)
             continue
         if rule == "leave_one_out":
-            needed += combinations(domains, 2)
+            needed += filter(set(domains).intersection, combinations(range(len(names)), 2))
         notes += missing_note(experiment, needed)
         variants = {run.variants for run in experiment.runs.values() if len(run.test_envs) == 1}
         trained = [name for name in experiment.variants if not experiment.described[name].afterwards]
@@ -138,9 +142,9 @@ def missing_notes(experiments: Iterable[Experiment], rule: str) -> list[str]:
             notes.append(f"Only some runs of {experiment.name} scored {abridged(partial, 3)}.")
         notes += unscored_notes(experiment, rule, [(domain,) for domain in domains])
     if without_pairs:
-        names = abridged(list(dict.fromkeys(experiment.algorithm for experiment in without_pairs)), 8)
+        algorithms = abridged(list(dict.fromkeys(experiment.algorithm for experiment in without_pairs)), 8)
         notes.append(
-            f"Missing for {names} on {without_pairs[0].dataset}: the runs that hold out pairs of domains. "
+            f"Missing for {algorithms} on {without_pairs[0].dataset}: the runs that hold out pairs of domains. "
             "Leave-one-out needs three domains or more, and a sweep without --single_test_envs."
         )
     return notes
@@ -165,6 +169,8 @@ def unscored_notes(experiment: Experiment, rule: str, held_out: Iterable[tuple[i
             f"Selection leaves out {counted(blind, 'run')} of {experiment.name} that recorded no "
             f"{yardstick.select_by.name}. Only training again can add it for every step."
         )
+    if yardstick.select_by.name != ACCURACY and any(variant.afterwards for variant in experiment.described.values()):
+        notes.append("The rows of sweep evaluate are left out, since accuracy selected their models.")
     lacking = Counter[str]()
     for test_envs in held_out:
         for target in test_envs:
@@ -176,7 +182,7 @@ def unscored_notes(experiment: Experiment, rule: str, held_out: Iterable[tuple[i
         listed = abridged(
             [f"{row.name} ({lacking[row.variant]})" for row in sorted(rows, key=lambda r: not r.is_headline)]
         )
-        remedy = "sweep evaluate scores those that were kept"
+        remedy = "sweep evaluate scores those that were kept, unless their logits aren't finite"
         if yardstick.select_by.name != ACCURACY:
             remedy = "the kept models, and the steps that --eval selected scores, are those that accuracy selects"
         notes.append(

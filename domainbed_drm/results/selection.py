@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.selection import best_steps
 from domainbed_drm.core.variants import Family, Variant
 from domainbed_drm.results.experiments import Experiment
@@ -85,6 +86,7 @@ def winners(
     left_out = experiment.incomparable if rule == "leave_one_out" else set()
     picking = [variant for variant in experiment.described.values() if variant.picks_from]
     following = [variant.name for variant in experiment.described.values() if _follows(variant, rule)]
+    following *= experiment.yardstick.select_by.name == ACCURACY  # which is what chose their models
     for trial in experiment.trials:
         runs = (experiment.runs.get((test_envs, trial, draw)) for draw in experiment.draws)
         best: dict[str, Selected] = {}

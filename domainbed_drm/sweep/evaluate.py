@@ -6,6 +6,7 @@ from typing import Any
 
 from domainbed_drm.core.errors import InputError, counted, describe
 from domainbed_drm.core.options import Option, accepted, options_of
+from domainbed_drm.core.plugins import entry_digest
 from domainbed_drm.core.records import EVALUATIONS
 from domainbed_drm.core.scoring_spec import ScoringSpec
 from domainbed_drm.core.spec import RUN_OPTIONS
@@ -67,4 +68,6 @@ class Evaluate(Launch):
         if not self.jobs:
             return "The records hold all that was asked for. Name --adapters, --ensembles, or a plugin."
         models = {file for job in self.jobs for file in getattr(job.shared, "models", ())}
-        return f"Scoring {counted(len(models), 'model')} of {self.scored.path}, with no training."
+        versions = {name: entry_digest("adapters", name)[:6] for name in self.wanted.adapters}
+        current = "".join(f" {name} is at version {version}." for name, version in versions.items() if version)
+        return f"Scoring {counted(len(models), 'model')} of {self.scored.path}, with no training.{current}"

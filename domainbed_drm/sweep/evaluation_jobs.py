@@ -1,6 +1,7 @@
 """The jobs of `sweep evaluate`: one for each selected model and each thing that it hasn't been scored with."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -48,6 +49,7 @@ class EvaluationPlan:
         self.output_dir = os.path.abspath(output_dir)
         self._fixed = _fixed_by_adapter(wanted)
         self._not_kept: dict[str, set[object]] = {rule: set() for rule in wanted.selection}
+        self._selected = Counter[str]()
         self._kept: dict[str, set[object]] = {rule: set() for rule in wanted.selection}
 
     def jobs(self) -> list[Job]:
@@ -56,6 +58,8 @@ class EvaluationPlan:
         reasons = [self._shortfall(rule) for rule in self._not_kept if self._not_kept[rule]]
         if reasons and not found:
             raise InputError(f"nothing can be scored. {' '.join(reasons)}")
+        if not found and (self.wanted.adapters or self.wanted.ensembles) and not any(self._selected.values()):
+            raise InputError(f"{abridged(self.wanted.selection)} selects no model in this sweep; see collect_results")
         for reason in reasons:
             log.warning("%s", reason)
         return list(found.values())
@@ -74,14 +78,16 @@ class EvaluationPlan:
         adapters = {name: variant for name, variant in self._adapter_variants().items() if variant not in trained}
         for name in self._fixed.keys() - adapters.keys():
             log.warning("the runs of %s scored %s as they trained, and those rows stand", experiment.name, name)
+        _warn_of_changed_plugins(experiment)
         for won in winners_of(experiment, self.wanted.selection):
             run = won.selected.run
+            self._selected[won.rule] += 1
             if len(run.test_envs) > 1 and len(experiment.domains) == 3 and not run.single_source:
                 continue  # a pair of held-out domains, which only leave-one-out reads
             new_selectors, lacks_metrics = _new_selectors(run), _lacks_metrics(run)
             is_own = not won.variant
             if won.model.hook and lacks_metrics:
-                yield from self._on_model(won, "", variant=won.model.hook)
+                yield from self._on_model(won, "", hook=won.model.hook)
             elif not won.model.hook and (lacks_metrics or (is_own and new_selectors)):
                 yield from self._on_model(won, {name: entry_digest("selectors", name) for name in new_selectors})
             for name, variant in adapters.items() if is_own else ():
@@ -103,15 +109,21 @@ class EvaluationPlan:
     def _ensembles(self, experiment: Experiment, won: Winner) -> Iterator[Job]:
         chosen = won.selected.run
         runs = [run for slot, run in sorted(experiment.runs.items()) if slot[:2] == (chosen.test_envs, chosen.trial)]
+        runs.sort(key=lambda run: run is not chosen)
         hooks = [variant.name for variant in chosen.described if variant.family == Family.HOOK]
         for ensemble in dict.fromkeys(self.wanted.ensembles):
             _refuse_unfit_members(experiment, ensemble, runs)
             # EoA is the ensemble of averaged models, so a hook's models get an ensemble too.
             for hook in ["", *hooks] if ensemble == "eoa" else [""]:
                 files = [hook in run.variants and self.models.file_of(best_model_of(run, hook)) for run in runs]
-                if all(files):
-                    name = f"{hook}+{ensemble}" if hook else ensemble
-                    yield self._job(won, files, [run.draw for run in runs], ensemble=ensemble, variant=name)
+                own = {
+                    "ensemble": ensemble,
+                    "variant": f"{hook}+{ensemble}" if hook else ensemble,
+                    "hook": hook or None,
+                }
+                job = self._job(won, list(filter(None, files)), [[run.draw, run.outcome] for run in runs], **own)
+                if all(files) or job.folder.is_done():
+                    yield job
                 elif not hook:
                     raise InputError(
                         f"{ensemble} needs the best model of every draw, and some of {experiment.name} have none. "
@@ -154,6 +166,14 @@ def _fixed_by_adapter(wanted: EvaluationOptions) -> dict[str, dict[str, Any]]:
             hparam = declared[name][key]
             fixed[name][key] = checked_value(key, hparam, typed_value(key, hparam, value))
     return fixed
+
+
+def _warn_of_changed_plugins(experiment: Experiment) -> None:
+    now = entry_digest("algorithms", experiment.algorithm)
+    if now and any(now not in run.details.last.get("plugins", {}).values() for run in experiment.runs.values()):
+        log.warning(
+            "the code of %s has changed since its runs trained, and they are scored with the new", experiment.name
+        )
 
 
 def _lacks_metrics(run: RunScores) -> bool:

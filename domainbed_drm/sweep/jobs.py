@@ -66,7 +66,7 @@ class Job:
         held_out = " ".join(map(str, self.test_envs))
         place = f"test_envs {held_out}, draw {self.hparams_seed}, trial {self.trial_seed}"
         if isinstance(self.shared, ScoringSpec):
-            place += f", step {self.shared.step}: {self.shared.variant or 'its own variants'}"
+            place += f", step {self.shared.step}: {self.shared.variant or self.shared.hook or 'its own variants'}"
         return f"{self.algorithm} on {self.dataset}, {place}"
 
 

@@ -108,7 +108,7 @@ class Preflight:
         existing = next(path for path in (output_dir, *output_dir.absolute().parents) if path.exists())
         if total > (free := shutil.disk_usage(existing).free):
             log.warning("the models won't fit: %s has only %s free", existing, size_text(free))
-        advice = "--skip_model_save writes none, and sweep trim removes most afterwards"
+        advice = "--skip_model_save writes none, and sweep trim later removes those that no table selects"
         return f"Their models will take about {size_text(total)} of disk; {advice}."
 
 

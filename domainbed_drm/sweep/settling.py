@@ -5,7 +5,7 @@ from typing import Any
 
 from domainbed_drm.core.errors import log
 from domainbed_drm.core.options import PATH, Option, accepted, options_of
-from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.plugins import load_plugins, loaded_references
 from domainbed_drm.core.registry import LAUNCHERS
 from domainbed_drm.core.spec import RUN_OPTIONS, RunSpec
 from domainbed_drm.sweep.launchers.base import Launcher, launcher_classes
@@ -29,7 +29,8 @@ def load_sources(given: Mapping[str, Any]) -> tuple[Recipe | None, tuple[str, ..
     """Read the recipe and load the plugins, which decide what other options there are."""
     early = accepted({name: given.get(name) for name in ("recipe", "plugin")}, RECIPE | RUN_OPTIONS)
     recipe = Recipe.read(early["recipe"]) if "recipe" in early else None
-    return recipe, load_plugins(early.get("plugin", recipe.plugins() if recipe else ()))
+    load_plugins(early.get("plugin", recipe.plugins() if recipe else ()))
+    return recipe, loaded_references()
 
 
 def sweep_options(given: Mapping[str, Any]) -> SweepOptions:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from domainbed_drm.algorithms.base import Trainable
+from domainbed_drm.algorithms.base import Trainable, evaluating
 from domainbed_drm.algorithms.erm import ERM
 from domainbed_drm.runtime.fingerprints import checksum
 from domainbed_drm.runtime.randomness import side_stream
@@ -46,11 +46,15 @@ def run_adapter_checks(cls: Any, hparams: Mapping[str, Any] | None = None, algor
     def check_shapes() -> None:
         logits, _ = adapted(3000, cls.BATCH_SIZE + 1)  # a split's last batch may have one sample
         require(logits.isfinite().all(), "the logits aren't finite")
+        are_probabilities = logits.min() >= 0 and torch.allclose(logits.sum(dim=1).float(), torch.ones(len(logits)))
+        require(not are_probabilities, "predict gives probabilities, and must give logits; take their logarithm")
 
     def check_accuracy() -> None:
         logits, y = adapted(2000, 256)
         accuracy = (logits.argmax(dim=1) == y).float().mean()
-        require(accuracy >= GOOD_ACCURACY, f"accuracy is {accuracy:.0%}, where {GOOD_ACCURACY:.0%} is easy")
+        with evaluating(trained()):
+            before = (trained().predict(bench.batch(2000, 256)[0]).argmax(dim=1) == y).float().mean()
+        require(accuracy >= GOOD_ACCURACY * before, f"accuracy is {accuracy:.0%}, and {before:.0%} without adapting")
 
     def check_isolation() -> None:
         first, _, again = (adapted(seed, 96)[0] for seed in (3000, 3001, 3000))

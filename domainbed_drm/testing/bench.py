@@ -12,6 +12,7 @@ from torch import Tensor
 from domainbed_drm.algorithms.base import Algorithm, Metrics, Prediction, Predictor, evaluating
 from domainbed_drm.algorithms.building import Blueprint
 from domainbed_drm.core.catalogue import CATALOGUE
+from domainbed_drm.core.hparams import BACKBONE_HPARAMS
 from domainbed_drm.core.records import Record, accuracy_key
 from domainbed_drm.core.search import space_of
 from domainbed_drm.core.spec import RunSpec
@@ -29,6 +30,7 @@ from domainbed_drm.training.learner import Learner
 SHAPE, CLASSES, DOMAINS = (3, 28, 28), 4, 3
 GOOD_ACCURACY = 0.9
 _RECORD_EVERY = 10
+_TINY_RESNET = {"backbone": "timm/test_resnet", "backbone_weights": "random", "freeze_bn": False}
 
 
 class Bench:
@@ -36,8 +38,12 @@ class Bench:
 
     def __init__(self, cls: type, hparams: Mapping[str, Any] | None, add_ons: Sequence[type] = ()):
         self.cls, self.add_ons = cls, add_ons
-        quick = {"backbone": "mlp", "batch_size": 16} if issubclass(cls, Algorithm) else {}
-        self.hparams = space_of(cls, CATALOGUE["Debug28"], quick | dict(hparams or {}), add_ons).values()
+        quick: dict[str, Any] = {"backbone": "mlp", "batch_size": 16} if issubclass(cls, Algorithm) else {}
+        if any(getattr(own, need, False) for own in (cls, *add_ons) for need in ("READS_BLOCKS", "NEEDS_BATCH_NORM")):
+            quick |= _TINY_RESNET
+        given = quick | dict(hparams or {})
+        self.backbone = {name: value for name, value in given.items() if name in BACKBONE_HPARAMS}
+        self.hparams = space_of(cls, CATALOGUE["Debug28"], given, add_ons).values()
         coarse = torch.rand(CLASSES, SHAPE[0], 7, 7, generator=torch.Generator().manual_seed(0))
         levels = torch.linspace(0.25, 1, CLASSES)[:, None, None, None]  # for networks that pool over positions
         self.patterns = F.interpolate(coarse * levels, size=SHAPE[1:])
@@ -49,7 +55,7 @@ class Bench:
 
     def check_draws(self) -> None:
         for dataset in ("Debug28", "Debug224"):
-            space = space_of(self.cls, CATALOGUE[dataset], add_ons=self.add_ons)
+            space = space_of(self.cls, CATALOGUE[dataset], self.backbone, self.add_ons)
             for seed in range(20):
                 require(space.for_run(seed, 0) == space.for_run(seed, 0), "a draw must use only the stream it is given")
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.files import digest_of
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.scoring_spec import ScoringSpec
 from domainbed_drm.core.spec import RunSpec
@@ -27,6 +28,7 @@ class RunData:
     preprocessing: Preprocessing | None  # for image files
     frozen: FrozenBackbone | None
     is_light: bool  # whether the network that trains is an MLP
+    groups_digest: str  # of a manifest's group column, which the dataset's digest leaves out
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -57,12 +59,17 @@ def open_data(spec: RunSpec, hparams: Hparams) -> RunData:
     classes = [str(name) for name in getattr(dataset, "classes", ())]
     if len(classes) != dataset.num_classes:
         classes = [str(label) for label in range(dataset.num_classes)]
-    splits = make_splits(spec, [len(domain) for domain in domains], [_group_numbers(domain) for domain in domains])
+    groups = [_group_numbers(domain) for domain in domains]
+    splits = make_splits(spec, [len(domain) for domain in domains], groups)
     frozen = frozen_backbone(backbone, shape) if backbone.frozen else None
     if frozen and not isinstance(spec, ScoringSpec):
         refuse_partial_patches(frozen.encoder, shape)
     preprocessing = domains[0].preprocessing if isinstance(domains[0], ImageDomain) else None
-    return RunData(domains, splits, shape, classes, preprocessing, frozen, Backbone.of(hparams, shape).is_light)
+    # Only of the user's files: a plugin's groups may depend on the seed.
+    own_groups = [numbers.tolist() for numbers in groups if numbers is not None and spec.info.digest]
+    digest = digest_of(own_groups)[:8] if own_groups else ""
+    is_light = Backbone.of(hparams, shape).is_light
+    return RunData(domains, splits, shape, classes, preprocessing, frozen, is_light, digest)
 
 
 def _group_numbers(domain: Domain) -> np.ndarray | None:

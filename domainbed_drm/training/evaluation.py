@@ -58,7 +58,7 @@ class Evaluator:
             self._reader().calibrate(self.algorithm)
             self.calibrated = True
         scorers = self._scorers(models, stop)
-        evaluation = Evaluation()
+        evaluation = Evaluation(self.data.groups_digest)
         for scorer in scorers:
             self._score_with(scorer, evaluation)
         evaluation.fields |= variant_fields(scorers, evaluation.fields["variants"])

@@ -72,9 +72,10 @@ def as_class_logits(logits: Tensor, samples: int) -> Tensor:
 class Evaluation:
     """One evaluation's part of a record."""
 
-    def __init__(self) -> None:
+    def __init__(self, groups_digest: str = "") -> None:
         self._metrics: dict[str, Metric] = {name: METRICS[name]() for name in METRICS if name != ACCURACY}
-        metrics = {"info": [metric_info(name).stored() for name in self._metrics], "values": {}}
+        metrics: Record = {"info": [metric_info(name).stored() for name in self._metrics], "values": {}}
+        metrics |= {"groups": groups_digest} if groups_digest else {}
         self.fields: Record = {"variants": {}, "diagnostics": {}, "metrics": metrics}
         self.improved: dict[str, float] = {}  # the variants at their best validation so far
         self.recommended: list[str] = []

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Self
 
 import numpy as np
@@ -18,6 +20,7 @@ from domainbed_drm.core.records import FORMAT_VERSION, Record, append_record, ou
 from domainbed_drm.core.registry import ADAPTERS
 from domainbed_drm.core.run_folder import RunFolder
 from domainbed_drm.core.scoring_spec import ScoringSpec
+from domainbed_drm.core.selection import source_validation
 from domainbed_drm.core.variants import Family, Variant
 from domainbed_drm.core.warm import keep_warm
 from domainbed_drm.runtime.device import choose_device, torch_settings
@@ -38,6 +41,8 @@ from domainbed_drm.training.scorers import (
 )
 from domainbed_drm.training.scores import Evaluation
 
+TOLERANCE = 0.01  # of accuracy, beside one sample; other hardware rounds differently
+
 
 class Scoring:
     """Entering it loads the data and the models. It is short, so a stopped one starts again."""
@@ -57,6 +62,8 @@ class Scoring:
             stack.callback(self.loader.close)
             _refuse_other_data(self.spec, saved[0], self.data)
             _refuse_leaking_ensemble(self.spec, self.hparams)
+            self.records = list(read_records(RunFolder(Path(self.spec.run_dir)).results))
+            self.first_step = saved[0]["step"]
             self.draws = sorted(own["args"]["hparams_seed"] for own in saved)
             self.models: list[Trainable] = [build_model(own, self.device) for own in saved]
             for model in self.models:
@@ -74,8 +81,9 @@ class Scoring:
         self.folder.start_anew(spec.args(), plugin_digests(spec))
         batch_size = eval_batch_size(self.models[0], self.data, self.device)
         reader = SplitReader(spec, self.data, self.loader, batch_size, spec.step, stop)
-        evaluation = Evaluation()
+        evaluation = Evaluation(self.data.groups_digest)
         try:
+            self._refuse_changed_model(reader)
             scorer = self._scorer(reader)
             for split, scores in zip(reader.validation_splits, scorer.validate(reader.validation_splits), strict=True):
                 evaluation.add(split, scores)
@@ -89,6 +97,20 @@ class Scoring:
         self.folder.mark_done()
         return True
 
+    def _refuse_changed_model(self, reader: SplitReader) -> None:
+        """With other code or other data, a new row would differ from the algorithm's for the wrong reason."""
+        spec, hook = self.spec, self.spec.hook or ""
+        reader = replace(reader, step=self.first_step)
+        (record,) = [record for record in self.records if record["step"] == self.first_step]
+        then = source_validation(record["variants"][hook] if hook else record, spec.sources)
+        scored = ModelScorer(reader, Variant("model"), self.models[0]).validate(reader.validation_splits)
+        now = fmean(scores.accuracies()["model"] for scores in scored)
+        if abs(now - then) > TOLERANCE + 1 / min(map(len, reader.validation_splits)):
+            raise InputError(
+                f"{spec.models[0]} scores {now:.1%} on its validation data, where its run recorded {then:.1%}. "
+                f"Has the code of {spec.algorithm} or the data changed since?"
+            )
+
     def _scorer(self, reader: SplitReader) -> Scorer:
         spec, model = self.spec, self.models[0]
         if spec.adapters:
@@ -98,8 +120,8 @@ class Scoring:
         if spec.ensemble:
             variant = Variant(spec.variant or spec.ensemble, Family.RUNS, is_transductive, shown=True)
             return ModelScorer(reader, variant, self._ensemble(reader))
-        if spec.variant:
-            return ModelScorer(reader, Variant(spec.variant, Family.HOOK, is_transductive, shown=True), model)
+        if spec.hook:
+            return ModelScorer(reader, Variant(spec.hook, Family.HOOK, is_transductive, shown=True), model)
         model.adopt_new_variants()
         reader.calibrate(model)
         return AlgorithmScorer(reader, model)
@@ -115,7 +137,7 @@ class Scoring:
 
     def _facts(self, scorer: Scorer) -> Record:
         spec = self.spec
-        *_, last = read_records(RunFolder(Path(spec.run_dir)).results)
+        last = self.records[-1]
         versions = {}
         for name, variant in scorer.variants.items():
             if spec.adapters:

@@ -79,3 +79,8 @@ def test_a_backbone_that_it_cant_hold_is_refused_before_any_job(refused):
 def test_a_plugin_for_the_first_release_keeps_its_name(name):
     mine = register_algorithm(type(name, (Algorithm,), {}))
     assert get_algorithm_class(name) is mine
+
+
+@pytest.mark.parametrize("words", [["algorithm", "MIRO"], ["adapter", "tent"]])
+def test_the_checks_bring_a_resnet_where_one_is_needed(cli, words):
+    assert "FAILED" not in cli("check", *words).out

@@ -138,3 +138,17 @@ def test_metrics_less_than_double_a_record():
     record = records("run")[0]
     assert len(record["metrics"]["values"]) > 20
     assert len(json.dumps(record.pop("metrics"))) < len(json.dumps(record))
+
+
+def test_records_with_other_groups_are_not_mixed():
+    rows = make_images(".", count=5)
+    for name, group in (("a", lambda path: path[-5]), ("b", lambda path: path[-5] > "2")):
+        Path("m.csv").write_text(
+            "\n".join(["path,label,domain,group", *(f"{p},{c},{d},{group(p)}" for p, c, d in rows)])
+        )
+        train(
+            name, dataset="manifest:m.csv", steps=1, trial_seed=ord(name), hparams={"backbone": "mlp", "image_size": 14}
+        )
+    assert len(load_results("a", "b").table(metric="nll")) and len(load_results("a").table(metric="worst_group"))
+    with pytest.raises(InputError, match="the groups of m differ"):
+        load_results("a", "b").table(metric="worst_group")

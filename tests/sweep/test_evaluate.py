@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import domainbed_drm as dg
+from domainbed_drm.algorithms import ERM
 from domainbed_drm.algorithms.drm.selectors import CentroidSelector, Selector
 from domainbed_drm.core import plugins
 from domainbed_drm.core.registry import ADAPTERS
 from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.sweep.evaluate import Evaluate
 from domainbed_drm.training.data import open_data
 from domainbed_drm.training.ensembles import restricted_members
 from helpers import ROOT, records, train, weights
@@ -74,6 +76,8 @@ def test_an_adapter_gets_the_scores_that_training_would_have_given_the_selected_
         assert "ERM+t3a *" in cli("collect_results", "--input_dir", "all.pack", "--table", table).out
     cli(*EVALUATE, *here, "--adapters", "t3a", "--hparams", '{"t3a_supports": 1}')
     assert ("oracle", "t3a [t3a_supports=1]") in cells()
+    values = dg.load_results("out").table("hparams", "oracle").query("variant == 't3a'").hparams.item()
+    assert values["t3a_supports"] == record["chosen_by_validation"]["t3a"]["t3a_supports"]
 
 
 def test_ensembles_are_those_of_the_draws_best_models(cli, here):
@@ -87,6 +91,10 @@ def test_ensembles_are_those_of_the_draws_best_models(cli, here):
     average.load_state_dict({name: sum(state[name] for state in states) / 3 for name in states[0]})
     assert found["training_domain", "diwa"] == pytest.approx(accuracy(average.predict(x), y))
     assert ("training_domain", "diwa-restricted") in found and ("oracle", "eoa") not in found
+
+    assert not [key for key in cells(select_by="nll") if key[1] not in ("", "sma")]
+    cli("sweep", "trim", "--output_dir", "out", "--skip_confirmation")
+    assert "About to run" not in cli(*EVALUATE, *here, "--ensembles", "eoa").err and cells() == found
 
     # A further draw outdates them, even if it isn't selected.
     hparams = {"backbone": "mlp", "batch_size": 16, "sma_start": 2}
@@ -226,3 +234,19 @@ def test_the_guide_leads_to_a_row_and_an_edit_to_another(cli, here, monkeypatch)
     monkeypatch.setattr(plugins, "_loaded", {})
     table = cli("sweep", *[word.replace("balanced.py", "edited.py") for word in evaluate[3:]], *here).out
     assert len(set(re.findall(r"ERM\+balanced \[version (\w+)\]", table))) == 2
+
+
+def test_changed_code_is_not_taken_for_an_adapters_gain(cli, here):
+    mine = dg.register_algorithm(type("Mine", (ERM,), {}))
+    draws(1, algorithm="Mine")
+    mine.predict = lambda self, x: -self.network(x)
+    messages = cli(*EVALUATE, *here, "--adapters", "t3a", expect=1).err
+    assert "the code of Mine on ColoredDigits has changed" in messages and "where its run recorded" in messages
+    assert ("oracle", "t3a") not in cells()
+
+
+def test_workers_know_a_plugin_that_an_earlier_call_has_loaded():
+    plugin = str(ROOT / "algorithms/centring_adapter.py")
+    plugins.load_plugins([plugin])
+    draws(1)
+    assert {job.spec.plugin for job in Evaluate({"output_dir": "out", "adapters": "centred"}).jobs} == {(plugin,)}

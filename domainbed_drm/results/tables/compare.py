@@ -34,7 +34,10 @@ def _check_baseline(experiments: Sequence[Experiment], request: Request) -> None
     baselines = [e for e in experiments if request.baseline in (e.algorithm, e.labelled_algorithm)]
     if not baselines:
         present = ", ".join(dict.fromkeys(name for e in experiments for name in (e.algorithm, e.labelled_algorithm)))
-        raise InputError(f"--table compare found no runs of {request.baseline}; --baseline can name one of {present}")
+        raise InputError(
+            f"--table compare found no runs of {request.baseline}; --baseline can name one of {present}, and "
+            "--baseline_variant a variant, a hook or an adapter of that"
+        )
     if not request.baseline_variant:
         return
     variants = {row.variant for e in baselines for rule in request.rules for row in rows_of(e, rule)}

@@ -9,6 +9,7 @@ from typing import Any
 from domainbed_drm.core.identity import run_id
 from domainbed_drm.core.records import strict
 from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.variants import Family
 from domainbed_drm.results.cells import Cell
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.loading import RunScores
@@ -18,6 +19,10 @@ from domainbed_drm.results.rows import Row, rows_of
 _COLUMNS = ("test_env", "trial", "draw", "step", "chosen_variant", "validation", "test", "hparams", "command")
 _HEADERS = ["Algorithm", "Held out", "Trial", "Draw", "Step", "Validation", "Test", "Drawn values", "Run"]
 _NOTE = "Each command trains a whole run again, in a folder named as under Run. Its record at Step holds the figure."
+_EVALUATED_NOTE = (
+    "A row of sweep evaluate has the run, step and validation of the model that it was scored on, so evaluate that "
+    "folder after the command. Ensembles have no single run, and are left out."
+)
 _NOT_REPEATED = ("output_dir", "cache_dir", "device", "loader_workers", "save_best_model")  # they decide no number
 _DOMAINBED_FLAGS = (
     *("dataset", "algorithm", "test_envs", "hparams", "hparams_seed", "trial_seed", "seed", "steps"),
@@ -34,13 +39,15 @@ def hparams(experiments: Sequence[Experiment], request: Request) -> Report:
                 drawn = _drawn_names(experiment)
                 shown: list[Shown] = []
                 commands: list[str] = []
-                for row in rows_of(experiment, rule):
+                rows = [row for row in rows_of(experiment, rule) if row.described.family != Family.RUNS]
+                for row in rows:
                     entries, own_commands = _add_row(report, rule, row, drawn)
                     if row.is_headline:
                         shown += entries
                         commands += own_commands
+                evaluated = [_EVALUATED_NOTE] * any(row.described.afterwards for row in rows)
                 if shown:
-                    table = report.add_table(experiment.name, rule, _HEADERS, shown, notes)
+                    table = report.add_table(experiment.name, rule, _HEADERS, shown, notes + evaluated)
                     table.commands = list(dict.fromkeys(commands))
     return report
 
@@ -61,11 +68,13 @@ def _add_row(report: Report, rule: str, row: Row, drawn: Sequence[str]) -> tuple
             run, test = chosen.run, 100 * chosen.test
             validation = (100 if run.yardstick.select_by.higher_is_better else -100) * chosen.validation
             step, values = int(run.steps[chosen.step]), strict(run.details.last.get("hparams") or {})
+            chosen_too = run.details.chosen.get((run.variants[chosen.variant], step), {})
+            values |= chosen_too
             name = run_id(run.details.last["args"])[:8]
             commands.append(rerun_command(run, f"rerun/{name}"))
             line = (domain, trial, run.draw, step, run.variants[chosen.variant], validation, test, values, commands[-1])
             report.add_line(rule, row, **dict(zip(_COLUMNS, line, strict=True)))
-            listing = ", ".join(f"{key}={_short(values[key])}" for key in drawn if key in values) or "-"
+            listing = ", ".join(f"{key}={_short(values[key])}" for key in (*drawn, *chosen_too) if key in values) or "-"
             cells = [Cell(validation, None, 1), Cell(test, None, 1, run.diverged)]
             entries.append(Shown(row, [domain, str(trial), str(run.draw), str(step), *cells, listing, name]))
     return entries, commands

@@ -9,7 +9,7 @@ from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, Row, all_rows, missing
 from domainbed_drm.results.yardstick import Yardstick
 
 _RULE = "training_domain"
-_WHAT_IT_SHOWS = "Each column is the {} on a domain that was left out of training, and of choosing the model."
+_WHAT_IT_SHOWS = "Each column is the {} on a held-out domain, which neither training nor model selection saw."
 
 
 def summary(experiments: Sequence[Experiment], request: Request) -> Report:
@@ -36,7 +36,7 @@ def _outcome(averages: Sequence[tuple[Row, float]], baseline: str, yardstick: Ya
     if not averages:
         return []
     best, its_average = (max if yardstick.shown.higher_is_better else min)(averages, key=lambda pair: pair[1])
-    sentence = f"{best.name} does best, with {its_average:.{yardstick.decimals}f}"
+    sentence = f"{best.title} does best, with {its_average:.{yardstick.decimals}f}"
     for row, average in averages:
         if row is not best and (row.experiment.algorithm, row.variant) == (baseline, ""):
             sentence += f" against {row.title}'s {average:.{yardstick.decimals}f}"
