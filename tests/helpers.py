@@ -28,7 +28,7 @@ MLP = '{"backbone": "mlp"}'
 TINY = ["--datasets", "Debug28", "--n_hparams", 1, "--n_trials", 1, "--steps", 2, "--hparams", MLP]
 TINY += ["--single_test_envs", "--skip_confirmation", "--output_dir", "out"]
 SHAPE = (2, 28, 28)
-ON_ANY_BACKBONE = [name for name in ALGORITHMS.builtins if name != "MIRO"]
+ON_ANY_BACKBONE = [name for name in ALGORITHMS.builtins if "MIRO" not in name]
 
 
 class Result(NamedTuple):

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from domainbed_drm.algorithms.base import Metrics, Minibatches, Unlabeled
+from domainbed_drm.algorithms.base import Algorithm, Metrics, Minibatches, Unlabeled
+from domainbed_drm.algorithms.drm.model import DRM
 from domainbed_drm.algorithms.erm import ERM
-from domainbed_drm.algorithms.parts import descend, make_optimizer, pooled
+from domainbed_drm.algorithms.parts import descend, pooled
 from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparam, at_least
@@ -36,36 +37,42 @@ class _Oracle:
         return self.encoder.to(x.device).with_block_outputs(x)[1]
 
 
-class MIRO(ERM):
-    """ERM whose pretrained encoder is held near its first features, block by block."""
+class _Penalty(nn.Module):
+    def __init__(self, encoder: PretrainedEncoder, input_shape: Sequence[int]):
+        super().__init__()
+        self.oracle = _Oracle(encoder)
+        start = math.log(math.expm1(FIRST_VARIANCE - LEAST_VARIANCE))  # the inverse of softplus
+        outputs = self.oracle.block_outputs(torch.zeros(1, *input_shape), None)
+        self.betas = nn.ParameterList(torch.full(_one_for_each_channel(output), start) for output in outputs)
+
+    def forward(self, encoder: PretrainedEncoder, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoder's features, and the penalty on its blocks."""
+        features, outputs = encoder.with_block_outputs(x)
+        first_outputs = self.oracle.block_outputs(x, encoder.autocast)
+        penalty = features.new_zeros(())
+        for output, first, beta in zip(outputs, first_outputs, self.betas, strict=True):
+            variance = F.softplus(beta) + LEAST_VARIANCE
+            penalty += (((output - first).square() / variance).mean() + variance.log().mean()) / 2
+        return features, penalty
+
+
+class _WithPenalty(Algorithm):
+    """Goes before an algorithm that has a `featurizer` and an `optimizer`."""
 
     HPARAMS = {"miro_lambda": Hparam(0.1, lambda r: r.choice([0.001, 0.01, 0.1, 1.0]), check=at_least(0))}
     READS_BLOCKS = True
-    featurizer: PretrainedEncoder
+    featurizer: Any
+    optimizer: torch.optim.Optimizer
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         super().__init__(input_shape, num_classes, num_domains, hparams)
         if not isinstance(self.featurizer, PretrainedEncoder):
-            raise InputError(f"{_NEEDS}, and this backbone is none")
-        self.oracle = _Oracle(self.featurizer)
-        start = math.log(math.expm1(FIRST_VARIANCE - LEAST_VARIANCE))  # the inverse of softplus
-        outputs = self.oracle.block_outputs(torch.zeros(1, *input_shape), None)
-        self.betas = nn.ParameterList(torch.full(_one_for_each_channel(output), start) for output in outputs)
-        groups: Any = [
-            {"params": self.network.parameters()},
-            {"params": self.betas.parameters(), "lr": VARIANCE_LR_FACTOR * self.hparams["lr"]},
-        ]
-        self.optimizer = make_optimizer(groups, self.hparams)
+            raise InputError(f"{_NEEDS}, so it can't work with this backbone")
+        self.penalty = _Penalty(self.featurizer, input_shape)
+        lr = VARIANCE_LR_FACTOR * self.hparams["lr"]
+        self.optimizer.add_param_group({"params": self.penalty.parameters(), "lr": lr})
 
-    def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
-        x, y = pooled(minibatches)
-        features, outputs = self.featurizer.with_block_outputs(x)
-        nll = F.cross_entropy(self.classifier(features), y)
-        penalty = nll.new_zeros(())
-        first_outputs = self.oracle.block_outputs(x, self.featurizer.autocast)
-        for output, first, beta in zip(outputs, first_outputs, self.betas, strict=True):
-            variance = F.softplus(beta) + LEAST_VARIANCE
-            penalty += (((output - first).square() / variance).mean() + variance.log().mean()) / 2
+    def step_on(self, nll: Tensor, penalty: Tensor) -> Metrics:
         loss = nll + self.hparams["miro_lambda"] * penalty
         descend(self.optimizer, loss)
         return {"loss": loss.detach(), "nll": nll.detach(), "penalty": penalty.detach()}
@@ -76,6 +83,26 @@ class MIRO(ERM):
         if hparams["freeze_backbone"] or hparams["backbone"] in FROM_SCRATCH:
             instead = "freeze_backbone" if hparams["freeze_backbone"] else f'the backbone "{hparams["backbone"]}"'
             raise InputError(f"{_NEEDS}, so it can't work with {instead}")
+
+
+class MIRO(_WithPenalty, ERM):
+    """ERM whose pretrained encoder is held near its first features, block by block."""
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
+        x, y = pooled(minibatches)
+        features, penalty = self.penalty(self.featurizer, x)
+        return self.step_on(F.cross_entropy(self.classifier(features), y), penalty)
+
+
+class DRM_MIRO(_WithPenalty, DRM):
+    """DRM with MIRO's penalty on the shared encoder."""
+
+    def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
+        features, penalty = self.penalty(self.featurizer, pooled(minibatches)[0])
+        by_domain = features.split([len(x) for x, _ in minibatches])
+        metrics = self.step_on(self.objective(by_domain, minibatches)[0], penalty)
+        self.selectors.show("observe", [own.detach() for own in by_domain])
+        return metrics
 
 
 def _one_for_each_channel(output: Tensor) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from tabulate import tabulate
 
 from domainbed_drm.cli.parsing import Parser
-from domainbed_drm.core.errors import InputError, counted
+from domainbed_drm.core.errors import InputError, abridged, counted
 from domainbed_drm.core.files import make_folder
 from domainbed_drm.core.options import PATH
 from domainbed_drm.core.plugins import load_plugins
@@ -46,6 +46,7 @@ def check_dataset(argv: Sequence[str]) -> int:
         index = cls.list_images(options.data_dir)
         names, classes = [files.name for files in index.domains], index.classes
         labels, ignored = [files.labels for files in index.domains], index.ignored
+        groups = sorted({str(name) for files in index.domains if files.groups is not None for name in files.groups})
         paths = [path for files in index.domains for path in files.paths]
 
         def picture(domain: int, sample: int) -> Image.Image:
@@ -53,7 +54,7 @@ def check_dataset(argv: Sequence[str]) -> int:
     else:
         with side_stream(0):
             dataset = cls(options.data_dir, range(len(info.domains)), default_hparams("ERM", options.dataset))
-        names, ignored, paths = list(info.domains), [], []
+        names, ignored, paths, groups = list(info.domains), [], [], []
         classes = getattr(dataset, "classes", ()) or [str(label) for label in range(dataset.num_classes)]
         domains = [as_domain(dataset[domain]) for domain in range(len(names))]
         labels = [domain.labels_at(np.arange(len(domain))) for domain in domains]
@@ -65,6 +66,8 @@ def check_dataset(argv: Sequence[str]) -> int:
     rows = [[name, *row, row.sum()] for name, row in zip([*classes, "all"], [*counts, counts.sum(axis=0)], strict=True)]
     print(f"{info.name}: {len(names)} domains, {len(classes)} classes, {counts.sum():,} images")
     print(tabulate(rows, ["class", *names, "all"], disable_numparse=[0]))
+    if groups:
+        print(f"\n{counted(len(groups), 'group')}: {abridged([*map(repr, groups)], 10)}")
     if ignored:
         print(f"\nIgnored files and folders: {len(ignored):,}")
         print("\n".join(f"  {entry}" for entry in sorted(ignored)[:_MOST_IGNORED_SHOWN]))

@@ -11,7 +11,7 @@ from domainbed_drm.core.errors import InputError, log, unknown
 from domainbed_drm.core.lazy import load
 
 T = TypeVar("T")
-_BUILT_IN_LATER = ("DRM_Residual", "MIRO")  # a plugin for the first release may have taken these names
+_BUILT_IN_LATER = ("DRM_Residual", "MIRO", "DRM_MIRO")  # a plugin for the first release may have taken these names
 
 
 class Registry:
@@ -38,11 +38,7 @@ class Registry:
         if name in self.builtins:
             return load(self.builtins[name])
         error = unknown(self.kind, name, self)
-        kinds = [
-            key
-            for key, registry in REGISTRIES.items()
-            if name in registry or (name.lower() in registry and registry is not self)
-        ]
+        kinds = [key for key, other in REGISTRIES.items() if other is not self and {name, name.lower()} & {*other}]
         raise InputError(f"{error} It is among the {kinds[0]}.") if kinds else error
 
     def added(self) -> dict[str, Any]:
@@ -90,6 +86,7 @@ ALGORITHMS = Registry(
         "MIRO": "algorithms.miro:MIRO",
         "DRM": "algorithms.drm.model:DRM",
         "DRM_CORAL": "algorithms.drm.model:DRM_CORAL",
+        "DRM_MIRO": "algorithms.miro:DRM_MIRO",
         "DRM_Separate": "algorithms.drm.model:DRM_Separate",
         "DRM_Pooled": "algorithms.drm.model:DRM_Pooled",
         "DRM_Residual": "algorithms.drm.residual:DRM_Residual",

@@ -21,5 +21,9 @@ class ScoringSpec(RunSpec):
     ensemble: str | None = option(None, choice(*ENSEMBLES), "how the models are taken together")
     variant: str | None = option(None, NAME, "the name to record the scores under")
     hook: str | None = option(None, NAME, "the variant that the models are, if they come from a hook")
+    backbone: str | None = option(None, NAME, "the models' backbone, which may come from a plugin")
     run_dir: str = option("", PATH, "the finished run that the scores belong to")
     step: int = option(0, whole(0), "and the step in it")
+
+    def uses(self, registry: str, name: str) -> bool:
+        return (registry, name) == ("backbones", self.backbone) or super().uses(registry, name)

@@ -1,6 +1,7 @@
 """A backbone that is never trained, and the neck that is trained on its features."""
 
 import hashlib
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,9 @@ class FrozenBackbone:
         for tensor in self.encoder.state_dict().values():
             digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy())
         self.digest = digest.hexdigest()
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:

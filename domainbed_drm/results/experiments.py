@@ -10,6 +10,7 @@ from itertools import product
 import numpy as np
 
 from domainbed_drm.core.errors import abridged, counted, log
+from domainbed_drm.core.hparams import BACKBONE_HPARAMS
 from domainbed_drm.core.identity import Setting, canonical, describe_setting, differing_keys, hparam_key, hparam_name
 from domainbed_drm.core.registry import ALGORITHMS, DATASETS
 from domainbed_drm.core.seeding import run_seed
@@ -131,6 +132,9 @@ def baseline_of(experiment: Experiment, group: Sequence[Experiment], name: str) 
     if experiment in named:  # an ablation of the baseline itself is set against its plainest row
         return min(comparable, key=lambda other: len(other.setting))
 
+    # Another backbone makes another benchmark.
+    comparable = [other for other in comparable if not set(shared_differences(experiment, other)) & {*BACKBONE_HPARAMS}]
+
     def distance(other: Experiment) -> tuple[int, int]:
         return len(shared_differences(experiment, other)), len(differing_keys([experiment.setting, other.setting]))
 
@@ -183,10 +187,16 @@ def _label(experiments: Sequence[Experiment]) -> None:
         keys = differing_keys(settings)
         for experiment, setting in zip(group, settings, strict=True):
             unset = [key for key in keys if key not in setting and hparam_name(key) in experiment.hparam_names]
-            experiment.label = describe_setting(setting | {key: _used_value(experiment, key) for key in unset}, keys)
+            used = {key: _used_value(experiments, experiment.algorithm, key) for key in unset}
+            experiment.label = describe_setting(setting | used, keys)
 
 
-def _used_value(experiment: Experiment, key: str) -> object:
-    """Of a hyperparameter that nothing fixed."""
-    first, *others = [run.hparams.get(hparam_name(key) or "") for run in experiment.runs.values()] or ["default"]
-    return canonical(first) if all(value == first for value in others) else "searched"
+def _used_value(experiments: Sequence[Experiment], algorithm: str, key: str) -> object:
+    """Of a hyperparameter that nothing fixed. It is one word for all datasets, so that their averages share a row."""
+    unfixed = [e for e in experiments if e.algorithm == algorithm and key not in e.setting]
+    name = hparam_name(key) or ""
+    values = [{json.dumps(canonical(run.hparams.get(name))) for run in e.runs.values()} for e in unfixed]
+    if any(len(of_one) > 1 for of_one in values):
+        return "searched"
+    distinct = set().union(*values)
+    return json.loads(distinct.pop()) if len(distinct) == 1 else "default"

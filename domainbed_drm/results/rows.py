@@ -15,7 +15,7 @@ from domainbed_drm.core.variants import Variant
 from domainbed_drm.results.experiments import Experiment
 from domainbed_drm.results.selection import ByTrial, select, winners
 
-PRINTED_NAMES = {"DRM_CORAL": "DRM+CORAL", "ERM_Gray": "ERM (gray)"}
+PRINTED_NAMES = {"DRM_CORAL": "DRM+CORAL", "DRM_MIRO": "DRM+MIRO", "ERM_Gray": "ERM (gray)"}
 TRANSDUCTIVE_MARK = "*"
 TRANSDUCTIVE_NOTE = "Transductive: each group of test samples chooses together, and must come from one domain."
 WHOLE_SPLIT_NOTE = "Transductive: it sees the unlabelled inputs of the split that it is scored on."
@@ -182,7 +182,7 @@ def unscored_notes(experiment: Experiment, rule: str, held_out: Iterable[tuple[i
         listed = abridged(
             [f"{row.name} ({lacking[row.variant]})" for row in sorted(rows, key=lambda r: not r.is_headline)]
         )
-        remedy = "sweep evaluate scores those that were kept, unless their logits aren't finite"
+        remedy = "sweep evaluate scores those that were kept, if it is given their --adapters and --ensembles"
         if yardstick.select_by.name != ACCURACY:
             remedy = "the kept models, and the steps that --eval selected scores, are those that accuracy selects"
         notes.append(

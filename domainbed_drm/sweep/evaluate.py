@@ -45,13 +45,16 @@ class Evaluate(Launch):
         super().__init__(replace(options, output_dir=str(self.scored.path / EVALUATIONS)))
 
     def _make_jobs(self) -> list[Job]:
-        return EvaluationPlan(SweepModels(self.scored), self.wanted, self.machine, self.sweep.path).jobs()
+        self.plan = EvaluationPlan(SweepModels(self.scored), self.wanted, self.machine, self.sweep.path)
+        return self.plan.jobs()
 
     def _preflight(self) -> str:
         from domainbed_drm.training.scoring import check_scoring
 
-        specs = [job.spec for job in self.pending]
-        kinds = {(s.dataset, s.algorithm, s.adapters, s.ensemble): s for s in specs if isinstance(s, ScoringSpec)}
+        kinds = {}
+        for job in self.pending:
+            if isinstance(spec := job.spec, ScoringSpec):
+                kinds[self.plan.experiment_of[job.id], spec.variant] = spec
         for spec in kinds.values():
             with self._checking():
                 try:

@@ -49,12 +49,16 @@ class EvaluationPlan:
         self.output_dir = os.path.abspath(output_dir)
         self._fixed = _fixed_by_adapter(wanted)
         self._not_kept: dict[str, set[object]] = {rule: set() for rule in wanted.selection}
+        self.experiment_of: dict[str, Experiment] = {}  # by job id
         self._selected = Counter[str]()
         self._kept: dict[str, set[object]] = {rule: set() for rule in wanted.selection}
 
     def jobs(self) -> list[Job]:
         """Warns of each rule that selects models which weren't kept."""
-        found = {job.id: job for experiment in self._experiments() for job in self._jobs_of(experiment)}
+        found = {}
+        for experiment in self._experiments():
+            for job in self._jobs_of(experiment):
+                found[job.id], self.experiment_of[job.id] = job, experiment
         reasons = [self._shortfall(rule) for rule in self._not_kept if self._not_kept[rule]]
         if reasons and not found:
             raise InputError(f"nothing can be scored. {' '.join(reasons)}")
@@ -139,6 +143,7 @@ class EvaluationPlan:
         spec = ScoringSpec.from_options(options | self.machine | {"output_dir": self.output_dir})
         models = tuple(map(os.path.abspath, files))
         spec = replace(spec, models=models, run_dir=os.path.abspath(run.path), step=step, **own)
+        spec = replace(spec, backbone=run.hparams.get("backbone"))
         metrics = {name: entry_digest("metrics", name) for name in METRICS}
         name = digest_of([identity_of(args), run.outcome, step, own, version, metrics])
         return Job(name, spec, run.dataset, run.test_envs, run.draw, run.trial, spec.seed, run.hparams["batch_size"])

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,7 +52,9 @@ class SweepModels:
     def unselected(self) -> list[Path]:
         """The files of the models that no cell of any table selects, under any rule and for any variant."""
         selected = {won.model for experiment in self.experiments for won in winners_of(experiment, list(RULES))}
-        return sorted(file for model, files in self.files.items() if model not in selected for file in files)
+        undecided = {run.key for experiment in self.experiments for run in _awaiting_pairs(experiment)}
+        models = [model for model in self.files if model not in selected and model.run not in undecided]
+        return sorted(file for model in models for file in self.files[model])
 
 
 def winners_of(experiment: Experiment, rules: Sequence[str]) -> Iterator[Winner]:
@@ -62,6 +65,15 @@ def winners_of(experiment: Experiment, rules: Sequence[str]) -> Iterator[Winner]
         for rule in rules if len(test_envs) == 1 else [rule for rule in rules if rule != "leave_one_out"]:
             for target in test_envs:
                 yield from (Winner(rule, name, won) for _, name, won in winners(experiment, rule, test_envs, target))
+
+
+def _awaiting_pairs(experiment: Experiment) -> Iterator[RunScores]:
+    """Leave-one-out may yet select these runs, once those that hold out their pairs of domains have finished."""
+    pairs = list(combinations(range(len(experiment.domains)), 2)) if experiment.holds_out(2) else []
+    for (test_envs, trial, draw), run in experiment.runs.items():
+        needed = [pair for pair in pairs if len(test_envs) == 1 and test_envs[0] in pair]
+        if any((pair, trial, draw) not in experiment.runs for pair in needed):
+            yield run
 
 
 def best_model_of(run: RunScores, variant: str) -> ModelId:

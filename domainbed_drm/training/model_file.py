@@ -62,7 +62,7 @@ class ModelKeeper:
         for name in evaluation.recommended:  # it has a best step of its own, and that is what the tables score
             if spec.keeps_best_model and name in evaluation.improved:
                 self.best[name] = _snapshot(step, models[""])
-        for name, snapshot in self.best.items() if is_last else ():
+        for name, snapshot in self.best.items() if is_last and spec.keeps_best_model else ():
             self._write("model_best", name, snapshot)
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import torch
 from domainbed_drm import __version__
 from domainbed_drm.algorithms.base import Predictor, Trainable
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.hparams import Hparams, declared_hparams
 from domainbed_drm.core.plugins import entry_digest, plugin_digests
 from domainbed_drm.core.processes import StopRequest
 from domainbed_drm.core.records import FORMAT_VERSION, Record, append_record, outcome_of, read_records
@@ -57,12 +57,11 @@ class Scoring:
             stack.enter_context(keep_warm())
             stack.enter_context(torch_settings(self.device))
             saved = [read_model_file(file) for file in self.spec.models]
-            self.hparams = saved[0]["model_hparams"] | dict(self.spec.hparams)
+            self.hparams = _hparams_of(self.spec, saved[0])
             self.data, self.loader = load_data(self.spec, self.hparams, self.device, self.cores)
             stack.callback(self.loader.close)
             _refuse_other_data(self.spec, saved[0], self.data)
             _refuse_leaking_ensemble(self.spec, self.hparams)
-            self.records = list(read_records(RunFolder(Path(self.spec.run_dir)).results))
             self.first_step = saved[0]["step"]
             self.draws = sorted(own["args"]["hparams_seed"] for own in saved)
             self.models: list[Trainable] = [build_model(own, self.device) for own in saved]
@@ -101,7 +100,10 @@ class Scoring:
         """With other code or other data, a new row would differ from the algorithm's for the wrong reason."""
         spec, hook = self.spec, self.spec.hook or ""
         reader = replace(reader, step=self.first_step)
-        (record,) = [record for record in self.records if record["step"] == self.first_step]
+        records = read_records(RunFolder(Path(spec.models[0]).parent).results)
+        record = next((record for record in records if record["step"] == self.first_step), None)
+        if record is None or (self.first_step != spec.step and not spec.ensemble):
+            raise InputError(f"{spec.models[0]} is from step {self.first_step}, which doesn't fit its run's records")
         then = source_validation(record["variants"][hook] if hook else record, spec.sources)
         scored = ModelScorer(reader, Variant("model"), self.models[0]).validate(reader.validation_splits)
         now = fmean(scores.accuracies()["model"] for scores in scored)
@@ -137,7 +139,7 @@ class Scoring:
 
     def _facts(self, scorer: Scorer) -> Record:
         spec = self.spec
-        last = self.records[-1]
+        *_, last = read_records(RunFolder(Path(spec.run_dir)).results)
         versions = {}
         for name, variant in scorer.variants.items():
             if spec.adapters:
@@ -164,13 +166,20 @@ class Scoring:
 def check_scoring(spec: ScoringSpec) -> None:
     """Raise InputError for data that is missing, a model that can't be built, or an adapter that doesn't suit it."""
     saved = read_model_file(spec.models[0])
-    hparams = saved["model_hparams"] | dict(spec.hparams)
+    hparams = _hparams_of(spec, saved)
     with side_stream(spec.seed):
         _refuse_other_data(spec, saved, open_data(spec, hparams))
         _refuse_leaking_ensemble(spec, hparams)
         model = build_model(saved)
         for name in spec.adapters:
             build_adapter(ADAPTERS[name], model, hparams)
+
+
+def _hparams_of(spec: ScoringSpec, saved: Record) -> Hparams:
+    for name in set(spec.adapters) - set(saved["args"].get("adapters", ())):
+        if taken := sorted(declared_hparams(ADAPTERS[name]).keys() & saved["model_hparams"].keys()):
+            raise InputError(f"the adapter {name} declares {taken[0]}, which this run has already; rename it")
+    return saved["model_hparams"] | dict(spec.hparams)
 
 
 def _refuse_other_data(spec: ScoringSpec, saved: Record, data: RunData) -> None:

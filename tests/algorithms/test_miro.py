@@ -30,12 +30,12 @@ def test_the_loss_is_that_of_the_formula(tiny):
     first = copy.deepcopy(miro.featurizer.network)
     assert miro.update(batches)["penalty"] == pytest.approx(2 * math.log(0.1) / 2, rel=1e-5)
     start = math.log(math.expm1(0.1 - 1e-5))
-    assert miro.betas[1].flatten().tolist() == pytest.approx([start - 10 * 0.01] * 5, abs=1e-5)
+    assert miro.penalty.betas[1].flatten().tolist() == pytest.approx([start - 10 * 0.01] * 5, abs=1e-5)
 
-    nn.init.normal_(miro.betas[0])
+    nn.init.normal_(miro.penalty.betas[0])
     x, y = (torch.cat(parts) for parts in zip(*batches, strict=True))
     penalty = 0
-    for depth, beta in zip((2, 3), miro.betas, strict=True):
+    for depth, beta in zip((2, 3), miro.penalty.betas, strict=True):
         now, then = (nn.Sequential(*list(network)[:depth])(x) for network in (miro.featurizer.network, first))
         terms = []
         for channel, own in enumerate(beta.flatten().tolist()):
@@ -59,8 +59,15 @@ def test_resnets_and_vits_have_five_blocks(hparams, shapes):
     assert [output.shape[1:] for output in encoder.with_block_outputs(torch.zeros(2, 3, 32, 32))[1]] == shapes
 
 
-def test_with_swad_it_resumes_exactly_and_saves_one_encoder(tiny):
-    options = {"algorithm": "MIRO", "hooks": ("swad",), "hparams": {"backbone": tiny, "swad_frequency": 2}}
+def test_with_drm_it_adds_the_same_penalty_to_drms_loss(tiny):
+    batches = minibatches(0)
+    plain, joined = (build(name, backbone=tiny).update(batches) for name in ("DRM", "DRM_MIRO"))
+    assert joined["loss"] == pytest.approx(plain["loss"].item() + 0.1 * math.log(0.1), rel=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", ["MIRO", "DRM_MIRO"])
+def test_with_swad_it_resumes_exactly_and_saves_one_encoder(tiny, algorithm):
+    options = {"algorithm": algorithm, "hooks": ("swad",), "hparams": {"backbone": tiny, "swad_frequency": 2}}
     train("whole", **options)
     assert in_pieces("pieces", 13, **options) > 1
     assert outcome("whole") == outcome("pieces") and "swad" in records("whole")[-1]["variants"]

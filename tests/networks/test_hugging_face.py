@@ -66,7 +66,7 @@ def test_a_folder_gives_clips_vision_tower_which_fine_tunes_and_loads(clip):
     assert Backbone.of(clip).normalization()[0][0] == pytest.approx(0.4815, abs=1e-4)
     miro = build("MIRO", **clip)
     losses = [miro.update(minibatches(0))["nll"] for _ in range(5)]
-    assert losses[-1] < losses[0] and len(miro.betas) == 3
+    assert losses[-1] < losses[0] and len(miro.penalty.betas) == 3
     train("run", hparams=clip, steps=1)
     assert "weights_digest" in records("run")[0]["args"]
     assert load_model("run/model.pkl").predict(torch.zeros(1, 3, 28, 28)).shape == (1, 2)

@@ -116,7 +116,7 @@ def test_there_is_no_average_over_a_missing_domain(cli, cells):
     assert "Avg" not in cells("oracle")
     text = cli("collect_results", "--input_dir", "sweep", "--selection", "oracle").out
     assert re.search(r"10.0 \+/- 0.0 +X +X", text)
-    assert "holding out c (trial 0, draw 0)" in text
+    assert "no run on Toy holds out c alone" in text
 
     write_run([2], [(0.5, 0.4)])
     write_run([0], [(0.5, 0.9)], trial_seed=1)

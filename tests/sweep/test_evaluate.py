@@ -121,6 +121,8 @@ def test_runs_without_a_shared_start_are_not_averaged(refused):
     draws(2)
     assert "launch the sweep with --shared_start" in refused(*EVALUATE, "--ensembles", "diwa")
     assert "each other's test samples" in refused(*EVALUATE, "--ensembles", "eoa")
+    dg.register_adapter("mine")(type("Mine", (dg.Adapter,), {"HPARAMS": {"lr": dg.Hparam(1, candidates=(1, 2))}}))
+    assert "declares lr, which this run has already" in refused(*EVALUATE, "--adapters", "mine")
     assert "has none" in refused(*EVALUATE, "--adapters", "tent")
     assert "unknown algorithm of this sweep 'DRM'" in refused(*EVALUATE, "--algorithms", "DRM")
     assert "unknown flag '--steps'" in refused(*EVALUATE, "--steps", 5)
@@ -200,8 +202,21 @@ def test_a_run_that_was_made_again_loses_its_evaluations(cli, here):
     assert ("oracle", "t3a") in cells()
 
 
-def test_a_class_reaches_the_workers_and_a_stopped_evaluation_goes_on():
-    draws(1, hparams={"lr": 0.05})
+def test_trim_spares_a_run_that_leave_one_out_may_yet_select(cli):
+    draws(2, save_model_every_checkpoint=True)
+    for pair in ((0, 1), (1, 2)):
+        train(f"out/pair{pair[0]}", **RUN | {"test_envs": pair}, hparams={"backbone": "mlp", "batch_size": 16})
+    listed = cli("sweep", "trim", "--output_dir", "out", "--dry_run").out
+    assert "out/0/" in listed and "out/1/" not in listed
+
+
+def test_a_class_reaches_the_workers():
+    @dg.register_backbone("flat")
+    class Flat(torch.nn.Flatten):
+        def __init__(self, input_shape):
+            super().__init__()
+
+    draws(1, hparams={"backbone": "flat"})
 
     class Opposite(dg.Adapter):
         def predict(self, x):
@@ -209,12 +224,15 @@ def test_a_class_reaches_the_workers_and_a_stopped_evaluation_goes_on():
 
     found = dg.evaluate_sweep("out", adapters=[Opposite], workers=1).table(selection="oracle")
     assert found["mean"].sum() == pytest.approx(100) and list(found.variant) == ["", "Opposite"]
-    first, second = Path("out/evaluations").glob("*/done")
-    written = second.stat().st_mtime_ns
+
+
+def test_a_stopped_evaluation_goes_on(cli, here):
+    draws(1, hparams={"lr": 0.05})
+    cli(*EVALUATE, *here, "--adapters", "t3a")
+    first, _ = Path("out/evaluations").glob("*/done")
     first.unlink()
     assert len(cells()) == 3
-    dg.evaluate_sweep("out", adapters=[Opposite], workers=1)
-    assert len(cells()) == 4 and second.stat().st_mtime_ns == written
+    assert "About to run 1 job," in cli(*EVALUATE, *here, "--adapters", "t3a").err and len(cells()) == 4
 
 
 def test_the_guide_leads_to_a_row_and_an_edit_to_another(cli, here, monkeypatch):

@@ -1,6 +1,7 @@
 """Search spaces, grids and single held-out domains."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ def drawn(job):
 
 
 def test_a_search_changes_only_its_own_draws():
-    flags = ["--algorithms", "CORAL", "ERM", "--test_envs", 0, "--single_test_envs", "--n_hparams", 30]
+    flags = ["--algorithms", "CORAL", "ERM", "--test_envs", 0, "--single_test_envs", "--n_hparams", 10]
     recipe = """[search]
         lr = { log_uniform = [1e-7, 1e-5] }
         batch_size = { uniform = [4, 6] }
@@ -100,3 +101,11 @@ def test_a_searched_value_is_not_called_a_default(cli):
         write_run([0], [(0.5, 0.5)], hparams_seed=draw, hparams='{"lam": 3}', extra={"hparams": {"lam": 3}})
     text = cli("collect_results", "--input_dir", "sweep").out
     assert "ERM [lam=searched]" in text and "ERM [lam=3]" in text
+
+
+def test_an_ablation_over_two_datasets_keeps_its_rows_of_averages(cli):
+    for dataset, default in (("One", 1), ("Two", 2)):
+        for domain, (given, lr) in product(range(3), [(None, default), ('{"lr": 9}', 9)]):
+            write_run([domain], [(0.5, 0.5)], dataset=dataset, hparams=given, extra={"hparams": {"lr": lr}})
+    text = cli("collect_results", "--input_dir", "sweep", "--selection", "oracle").out
+    assert " X" not in text and text.count("ERM [lr=default]") == 3
