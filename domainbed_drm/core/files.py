@@ -46,10 +46,11 @@ def write_json(path: Path, value: Any, *, durable: bool = True) -> None:
         file.write(json.dumps(value, allow_nan=False).encode() + b"\n")
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
+def read_json(path: str | Path) -> dict[str, Any] | None:
     """The object in a state file of ours, or None where it is absent or damaged."""
     try:
-        value = json.loads(path.read_bytes())
+        with open(path, "rb", buffering=0) as file:
+            value = json.loads(file.read())
     except (OSError, ValueError):
         return None
     return value if isinstance(value, dict) else None

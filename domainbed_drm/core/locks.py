@@ -29,7 +29,7 @@ def claim(path: Path, *, wait: float = -1) -> Iterator[None]:
         lock.release()
 
 
-def is_claimed(path: Path) -> bool:
+def is_claimed(path: str | Path) -> bool:
     """Whether a live process holds the lock. Unlike taking it, this writes nothing and needs no permission to."""
     try:
         descriptor = os.open(path, os.O_RDONLY)

@@ -1,5 +1,6 @@
 """The files of one run, and what they say about its state."""
 
+import os
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,10 +37,10 @@ class RunFolder:
         return claim(self.path / ".lock", wait=wait)
 
     def is_running(self) -> bool:
-        return is_claimed(self.path / ".lock")
+        return is_claimed(self._file(".lock"))
 
     def is_done(self) -> bool:
-        return (self.path / DONE).exists()
+        return os.path.exists(self._file(DONE))
 
     def mark_done(self) -> None:
         with atomic_writer(self.path / DONE) as file:
@@ -96,7 +97,7 @@ class RunFolder:
 
     def failed_since(self, time: float) -> bool:
         try:
-            return (self.path / "failure.json").stat().st_mtime >= time
+            return os.path.getmtime(self._file("failure.json")) >= time
         except OSError:
             return False
 
@@ -118,10 +119,14 @@ class RunFolder:
         except OSError:
             return ""
 
+    def _file(self, name: str) -> str:
+        """As text: for the status of a large sweep, making a Path takes longer than looking at the disk."""
+        return f"{self.path}/{name}"
+
     def _read(self, name: str) -> dict[str, Any] | None:
-        stored = read_json(self.path / name)
+        stored = read_json(self._file(name))
         if stored is not None:
-            check_version(stored, self.path / name)
+            check_version(stored, self._file(name))
         return stored
 
     def _write(self, name: str, content: dict[str, Any], durable: bool = False) -> None:
