@@ -10,6 +10,7 @@ import torch
 from domainbed_drm.algorithms.drm.mixing import HeadMixer
 from domainbed_drm.algorithms.drm.selectors import HeadLayout
 from domainbed_drm.training.kept import KeptBatches
+from domainbed_drm.training.scores import Scores
 
 CLASSES, SOURCES, VALIDATION, TARGETS, BATCH_SIZE = 345, 5, 20_000, 170_000, 128
 
@@ -32,9 +33,9 @@ def main() -> None:
         start = time.perf_counter()
         mixer.observe(sources, 0)
         middle = time.perf_counter()
-        rule = mixer.rule(target, None)
+        rule, scores = mixer.rule(target, None), Scores(TARGETS)
         for batch in target:
-            rule.variants(batch)
+            scores.count(rule.variants(batch), torch.randint(CLASSES, (len(batch),)))
         end = time.perf_counter()
     print(f"The sources' moments: {middle - start:.0f} s. Fitting and scoring the target: {end - middle:.0f} s.")
     print(f"Peak memory grew by {peak_megabytes() - before:.0f} MB.")

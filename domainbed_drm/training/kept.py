@@ -18,23 +18,26 @@ class KeptBatches:
 
     def __init__(self, folder: Path):
         self._file = tempfile.SpooledTemporaryFile(MOST_BYTES_IN_MEMORY, dir=str(folder))  # noqa: SIM115
-        self._places: list[tuple[int, Tensor]] = []  # an offset, and an empty tensor of that kind
-        self._rows: list[int] = []
+        # No tensors: a small one for each batch would keep the allocator from using the freed batches' memory again.
+        self._places: list[tuple[int, tuple[int, ...], torch.dtype, torch.device]] = []
 
     def __len__(self) -> int:
         return len(self._places)
 
+    @property
+    def sizes(self) -> list[int]:
+        return [shape[0] for _, shape, _, _ in self._places]
+
     def append(self, batch: Tensor) -> None:
-        self._places.append((self._file.seek(0, os.SEEK_END), batch.new_empty(0, *batch.shape[1:])))
-        self._rows.append(len(batch))
+        self._places.append((self._file.seek(0, os.SEEK_END), tuple(batch.shape), batch.dtype, batch.device))
         self._file.write(bytes_of(batch))
 
     def __iter__(self) -> Iterator[Tensor]:
-        for (offset, like), rows in zip(self._places, self._rows, strict=True):
-            batch = like.new_empty(rows, *like.shape[1:], device="cpu")
+        for offset, shape, dtype, device in self._places:
+            batch = torch.empty(shape, dtype=dtype)
             self._file.seek(offset)
             self._file.readinto(batch.view(-1).view(torch.uint8).numpy().data)
-            yield batch.to(like.device)
+            yield batch.to(device)
 
     def close(self) -> None:
         self._file.close()

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,20 +46,18 @@ class Scorer:
     def finish(self) -> None:
         """Raise InputError if the scores can't be trusted."""
 
-    def _score_with(self, predictor: Predictor, batches: Iterable[Batch]) -> Scores:
-        outputs, labels, (name,) = [], [], self.variants
+    def _score_with(self, predictor: Predictor, split: Split, batches: Iterable[Batch]) -> Scores:
+        scores, (name,) = Scores(len(split)), self.variants
+        is_finite: Any = True
         for x, y in batches:
             logits, wanted = predictor.predict(x), (len(y), len(self.reader.data.classes))
             found = tuple(logits.shape) if isinstance(logits, Tensor) else logits
             if found != wanted and (found, wanted[1]) != ((len(y), 1), 2):
                 raise InputError(f"predict of {name} must give logits of the shape {wanted}, and gave {found}")
-            outputs.append(logits.detach().clone())  # the predictor may write over its own
-            labels.append(y)
-        logits = torch.cat(outputs)
-        if not logits.isfinite().all():
+            scores.count({name: logits.detach()}, y)
+            is_finite = logits.isfinite().all() & is_finite
+        if not is_finite:
             log.warning("some logits of %s aren't finite, so its accuracy there means nothing", name)
-        scores = Scores(len(logits))
-        scores.count({name: logits}, torch.cat(labels))
         return scores
 
 
@@ -70,7 +69,7 @@ class ModelScorer(Scorer):
 
     def score(self, split: Split) -> Scores:
         with self.reader.own_stream(split), evaluating(self.model):
-            return self._score_with(self.model, self.reader.batches(split))
+            return self._score_with(self.model, split, self.reader.batches(split))
 
     def finish(self) -> None:
         self._guard.check()
@@ -96,7 +95,7 @@ class AdapterScorer(Scorer):
         batches = partial(self.reader.batches, split, self.cls.BATCH_SIZE)
         with self.reader.own_stream(split), torch.no_grad():
             adapter = fitted_adapter(self.cls, self.algorithm, self.hparams | setting, Inputs(batches))
-            return self._score_with(adapter, batches())
+            return self._score_with(adapter, split, batches())
 
     def finish(self) -> None:
         if changed := differences(self._before, fingerprints(self.algorithm)):
@@ -137,44 +136,42 @@ class AlgorithmScorer(Scorer):
                 with self.reader.own_stream(splits[0]), evaluating(self.algorithm):
                     self.algorithm.observe_validation(kept)
                 self._guard = self._new_guard()
-            for split, own, (scores, labels) in zip(splits, kept, passes, strict=True):
-                self._add_whole_split(scores, split, own, labels)
-        return [scores for scores, _ in passes]
+            for split, own, scores in zip(splits, kept, passes, strict=True):
+                self._add_whole_split(scores, split, own)
+        return passes
 
     def score(self, split: Split) -> Scores:
         with closing(KeptBatches(self.folder)) as kept:
-            scores, labels = self._forward(split, kept)
-            self._add_whole_split(scores, split, kept, labels)
+            scores = self._forward(split, kept)
+            self._add_whole_split(scores, split, kept)
         return scores
 
     def finish(self) -> None:
         self._guard.check()
 
-    def _forward(self, split: Split, kept: KeptBatches) -> tuple[Scores, list[Tensor]]:
-        scores, labels = Scores(), []
+    def _forward(self, split: Split, kept: KeptBatches) -> Scores:
+        scores = Scores(len(split))
         with self.reader.own_stream(split), evaluating(self.algorithm):
             for x, y in self.reader.batches(split):
                 prediction = self.algorithm.infer(x)
                 scores.count({"": prediction.logits} | prediction.variants, y)
-                scores.samples += len(y)
                 own_entropy = entropy(as_class_logits(prediction.logits[None], len(y))[0])
                 for name, values in ({"entropy": own_entropy} | prediction.diagnostics).items():
                     scores.sums[name] = scores.sums.get(name, 0) + values.double().sum()
                 if prediction.kept is not None and len(prediction.kept) == len(y):
                     kept.append(prediction.kept)
-                    labels.append(y)
                 elif prediction.kept is not None:  # as in a subclass whose infer changes the batch
                     log.warning("whole-split variants are left out, since Prediction.kept lacks a row for each sample")
                 self.same_as = prediction.same_as
-        return scores, labels
+        return scores
 
-    def _add_whole_split(self, scores: Scores, split: Split, kept: KeptBatches, labels: Sequence[Tensor]) -> None:
-        if not kept:
+    def _add_whole_split(self, scores: Scores, split: Split, kept: KeptBatches) -> None:
+        if sum(kept.sizes) < len(split):
             return
         earlier = scores.variants
         with self.reader.own_stream(split), evaluating(self.algorithm):
             rule = self.algorithm.infer_split(kept, self.reader.source_index(split))
-            for batch, y in zip(kept, labels, strict=True):
+            for batch, y in zip(kept, scores.labels.split(kept.sizes), strict=True):
                 variants = rule.variants(batch)
                 if clashing := variants.keys() & earlier:
                     raise InputError(f"infer and infer_split both give the variant {clashing.pop()!r}")

@@ -1,8 +1,6 @@
 """From logits to a record's accuracies and metrics."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,14 +17,36 @@ from domainbed_drm.training.splits import Split
 DECIMALS = 6  # of a metric in a record; accuracies are stored in full
 
 
-@dataclass
+class _Columns:
+    """Tensors whose last axis has a place for each sample of a split, and which fill up batch by batch.
+
+    They are made whole at once: a small tensor for each batch would keep the allocator from using the batches' memory
+    again, which took gigabytes at DomainNet's size.
+    """
+
+    def __init__(self, first: Sequence[Tensor], samples: int):
+        self.tensors = [part.new_empty(*part.shape[:-1], samples) for part in first]
+        self.filled = 0
+
+    def append(self, parts: Sequence[Tensor]) -> None:
+        end = self.filled + parts[0].shape[-1]
+        for whole, part in zip(self.tensors, parts, strict=True):
+            whole[..., self.filled : end] = part
+        self.filled = end
+
+
 class Scores:
     """Of one split. What is kept of each batch stays on the device until it is read."""
 
-    samples: int = 0
-    sums: dict[str, Any] = field(default_factory=dict)  # of each diagnostic
-    # For the variants that come together: each batch's labels, and then Predictions' further arrays by variant.
-    _batches: dict[tuple[str, ...], list[list[Tensor]]] = field(default_factory=lambda: defaultdict(list))
+    def __init__(self, samples: int):
+        self.samples = samples
+        self.sums: dict[str, Any] = {}  # of each diagnostic
+        # For the variants that come together: the labels, and then Predictions' further arrays by variant.
+        self._columns: dict[tuple[str, ...], _Columns] = {}
+
+    @property
+    def labels(self) -> Tensor:
+        return next(iter(self._columns.values())).tensors[0]
 
     def count(self, logits: Mapping[str, Tensor], labels: Tensor) -> None:
         if not logits:
@@ -41,17 +61,19 @@ class Scores:
         kept = [labels, predicted, 1 / total, of_label - total.log()]
         if any(metric.NEEDS_PROBABILITIES for metric in METRICS.added().values()):
             kept.append((weights / total[:, None]).cpu())
-        self._batches[tuple(logits)].append(kept)
+        if tuple(logits) not in self._columns:
+            self._columns[tuple(logits)] = _Columns(kept, self.samples)
+        self._columns[tuple(logits)].append(kept)
 
     @property
     def variants(self) -> list[str]:
-        return [name for names in self._batches for name in names]
+        return [name for names in self._columns for name in names]
 
     def predictions(self, groups: np.ndarray | None = None) -> Iterator[tuple[str, Predictions]]:
-        for names, batches in self._batches.items():
-            labels, *arrays = (torch.cat(parts, dim=-1).cpu().numpy() for parts in zip(*batches, strict=True))
-            if len(labels) != self.samples:
+        for names, columns in self._columns.items():
+            if columns.filled != self.samples:
                 raise InputError("an algorithm must give the same variants for every batch of a split")
+            labels, *arrays = (tensor.cpu().numpy() for tensor in columns.tensors)
             for name, *own in zip(names, *arrays, strict=True):
                 yield name, Predictions(labels, labels if groups is None else groups, *(array.T for array in own))
 
