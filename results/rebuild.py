@@ -5,7 +5,7 @@ Builds every table and figure of the packs into results/built/, and renews those
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -21,7 +21,7 @@ from domainbed_drm.results.collect import render
 from domainbed_drm.results.experiments import Experiment, group_runs
 from domainbed_drm.results.figures import draw_figures
 from domainbed_drm.results.figures.heads import by_domain_and_head, prediction_entropy
-from domainbed_drm.results.loading import load_runs
+from domainbed_drm.results.loading import IN, load_runs
 from domainbed_drm.results.plotting import save_figure
 from domainbed_drm.results.rendering import as_markdown
 from domainbed_drm.results.report import Request
@@ -54,15 +54,18 @@ def experiments_in(pack: Path) -> list[Experiment]:
     return group_runs(*load_runs([pack], details=True), include_incomplete=False)
 
 
-def tables(experiments: Sequence[Experiment]) -> Iterator[tuple[str, str]]:
-    """Each file's name and text."""
-    for name, (table, request) in FILES.items():
+def tables(experiments: Sequence[Experiment], files: Iterable[str] = FILES) -> Iterator[tuple[str, str]]:
+    """The name and text of each of these files, and of those that only this script builds."""
+    for name in files:
+        table, request = FILES[name]
         with suppress(InputError):  # the pack lacks that baseline, or a mixture
             report = TABLES[table](experiments, request)
             yield name, render([report], "csv" if name.endswith("csv") else "markdown") + "\n"
     by_name = {experiment.algorithm: experiment for experiment in experiments}
     if by_name.keys() >= {"ERM", "DRM"}:
         yield "entropy.md", entropy_table(by_name["ERM"], by_name["DRM"])
+    if "DRM_Residual" in by_name:
+        yield "mixture_parts.md", mixture_parts(by_name["DRM_Residual"])
 
 
 def with_fresh_tables(text: str) -> str:
@@ -90,6 +93,20 @@ def entropy_table(erm: Experiment, drm: Experiment) -> str:
     return f"{title}\n\n{tabulate(lines, ['Selection', *headers], 'github')}\n"
 
 
+def mixture_parts(residual: Experiment) -> str:
+    """mix differs from the pooled head in its weights, and in the model that its validation selects."""
+    rows = {row.variant: row for row in rows_of(residual, "training_domain")}
+    by_weights, by_selection = [], []
+    for trial in residual.trials:
+        mixed, pooled = ([by_trial[trial] for by_trial in rows[name].by_domain] for name in ("mix", "uniform"))
+        unmixed = [s.run.scores[s.run.variants.index("uniform"), s.step, s.run.test_envs[0], IN] for s in mixed]
+        by_weights.append(100 * (fmean(s.test for s in mixed) - fmean(unmixed)))
+        by_selection.append(100 * (fmean(unmixed) - fmean(s.test for s in pooled)))
+    lines = [[_with_interval(by_weights, 1), _with_interval(by_selection, 1)]]
+    grid = tabulate(lines, ["From the weights, on one model", "From selecting another model"], "github")
+    return f"### What mix gains over the pooled head, in points\n\n{grid}\n"
+
+
 def _of_trial(row: Row, trial: int) -> Row:
     return replace(row, by_domain=[{trial: by_trial[trial]} for by_trial in row.by_domain])
 
@@ -104,9 +121,9 @@ def _entropy_gaps(erm: Row, drm: Row) -> list[float]:
     return [*map(fmean, gaps), *np.subtract(prediction_entropy(drm), prediction_entropy(erm))]
 
 
-def _with_interval(values: Sequence[float]) -> str:
-    interval = bootstrap_interval(values)
-    return f"{fmean(values):+.3f}" + (" [{:+.3f}, {:+.3f}]".format(*interval) if interval else "")
+def _with_interval(values: Sequence[float], decimals: int = 3) -> str:
+    mean, *ends = (f"{number:+.{decimals}f}" for number in (fmean(values), *(bootstrap_interval(values) or ())))
+    return f"{mean} [{', '.join(ends)}]" if ends else mean
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ import pytest
 from helpers import ROOT
 
 RESULTS = ROOT / "results"
+RELEASED = json.loads((ROOT / "tests/stored/1/tables.json").read_text())
 INTERVAL = r"[+-]\d+\.\d+ \[[+-]\d+\.\d+, [+-]\d+\.\d+\]"
 
 
@@ -24,7 +25,12 @@ def rebuild():
 @pytest.fixture(scope="module")
 def built(rebuild):
     """Each table's text, by its pack and its file's name."""
-    return {pack.stem: dict(rebuild["tables"](rebuild["experiments_in"](pack))) for pack in RESULTS.glob("*.pack")}
+    tables = {}
+    for pack in RESULTS.glob("*.pack"):
+        released = [path.removeprefix(f"{pack.stem}/") for path in RELEASED if path.startswith(f"{pack.stem}/")]
+        files = [name for name in released if name in rebuild["FILES"]] or ["compare.csv"]
+        tables[pack.stem] = dict(rebuild["tables"](rebuild["experiments_in"](pack), files))
+    return tables
 
 
 def unescaped(text):
@@ -40,12 +46,11 @@ def test_the_shown_tables_are_those_of_the_packs(rebuild, page):
 
 
 def test_version_1_records_give_the_tables_that_the_first_release_gave(rebuild, built, monkeypatch):
-    released = json.loads((ROOT / "tests/stored/1/tables.json").read_text())
-    assert len(released) == 35
+    assert len(RELEASED) == 35
     monkeypatch.setattr(
         sys.modules["domainbed_drm.results.tables.benchmark"], "later_rows", lambda *_: ()
     )  # not quoted then
-    for path, digest in released.items():
+    for path, digest in RELEASED.items():
         pack, name = path.split("/")
         text = built[pack][name]
         if name == "benchmark.md":
