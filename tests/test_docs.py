@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, finish, spawn
+from helpers import ROOT, TINY, finish, spawn
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("[!.]*/README.md")]
 
@@ -34,3 +34,12 @@ def test_the_python_page_runs_as_a_script():
     Path("script.py").write_text(code_block("python.md", "python") + "print(len(table), losses.shape)")
     printed = finish(spawn("script")).out
     assert re.search(r"^Noisy\+sma +\d", printed, re.M) and printed.endswith("16 (3, 2)\n")
+
+
+def test_the_example_metric_backbone_and_recipe_work_together(cli, here):
+    Path("mine.py").write_text(code_block("metrics.md", "python") + code_block("backbones.md", "python"))
+    Path("recipe.toml").write_text(code_block("sweeps.md", "toml"))
+    flags = ["--recipe", "recipe.toml", "--plugin", "mine.py", "--hparams", '{"backbone": "shallow"}', "--test_envs", 0]
+    cli("sweep", "launch", *TINY, *here, *flags)
+    table = cli("collect_results", "--input_dir", "out", "--metric", "brier").out
+    assert re.search(r"^CORAL \[mmd_gamma=10\] +\d\.\d{3} ", table, re.M)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from domainbed_drm import load_model
+from domainbed_drm import load_model, load_results
 from domainbed_drm.results.pack import read_pack
 from helpers import ROOT, finish, records, run_folders, spawn, status_counts
 
@@ -105,3 +105,8 @@ def test_a_sweep_and_a_model_of_version_2(cli):
     assert records(interrupted)[-1]["variants"]["sma"]["env1_in_acc"] == pytest.approx(0.825, abs=0.003)
     weights, r2 = load_model(finished).adapt(torch.cartesian_prod(*[torch.linspace(-1, 1, 9)] * 2))
     assert [*weights.tolist(), r2] == pytest.approx([0.4984, 0.5016, 0.0115], abs=2e-4)
+
+
+def test_metrics_and_evaluations_of_version_2():
+    table = load_results(ROOT / "tests/stored/2/evaluated.pack").table("benchmark", "training_domain", "macro_f1")
+    assert dict(table[["variant", "mean"]].values) == pytest.approx({"": 34.2973, "t3a": 32.6269, "diwa": 33.2572})

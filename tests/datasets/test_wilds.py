@@ -7,7 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from domainbed_drm.core.catalogue import CATALOGUE
 from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.datasets.wilds import _fmow, without_version_check
 from helpers import make_camelyon, noise_image, records, train
 
 QUICK = {"backbone": "mlp", "batch_size": 2, "image_size": 28}
@@ -36,6 +38,7 @@ def test_camelyon():
     dataset = get_dataset_class("WILDSCamelyon")("data", [0], {})
     assert [domain.targets.tolist() for domain in dataset] == [[0, 1, 0, 1, 0]] * 5
     assert dataset[3].files.paths[1].endswith("patches/patient_003_node_0/patch_patient_003_node_0_x_1_y_0.png")
+    assert dataset[3].sample_groups.tolist() == [3] * 5  # its slide
     assert dataset[1][0][0].shape == (3, 224, 224)
     train("run", dataset="WILDSCamelyon", data_dir="data", hparams=QUICK, steps=1)
     assert records("run")[0]["domains"] == [f"hospital_{k}" for k in range(5)]
@@ -47,6 +50,16 @@ def test_fmow(fmow):
     assert np.array_equal(dataset[2].read_stored(0)[0].transpose(1, 2, 0), noise_image(8).resize((16, 16), 2))
     train("run", dataset="WILDSFMoW", data_dir="data", hparams=QUICK, steps=1)
     assert "env5_out_acc" in records("run")[0]
+
+
+def test_fmows_official_metric_is_that_of_wilds(fmow):
+    with without_version_check():
+        theirs = _fmow("data").dataset
+    regions = theirs.metadata_map["region"]
+    counted = [regions[domain] for domain in CATALOGUE["WILDSFMoW"].official.worst_of]
+    assert set(regions) - set(counted) == {"Other"} and len(counted) == 5
+    for number, domain in enumerate(get_dataset_class("WILDSFMoW")("data", [2], {})):
+        assert set(domain.sample_groups) == {number}
 
 
 def test_missing_data_gets_the_download_command(refused):

@@ -60,6 +60,10 @@ def test_a_sweep_to_its_table_in_split_arrays_on_both_gpus(cli, slurm):
         == 1
     )
 
+    evaluate = ["sweep", "evaluate", "--output_dir", "my out", "--adapters", "t3a", "--algorithms", "DRM"]
+    result = cli(*evaluate, "--command_launcher", "slurm", "--slurm_runs_per_task", 9, "--wait")
+    assert "in 1 Slurm task" in result.err and "DRM+t3a *" in result.out
+
 
 def test_a_requeue_and_a_cancel_lose_nothing(cli, slurm):
     foreign = slurm("sbatch", "--parsable", "--hold", "--wrap", "true").strip()
