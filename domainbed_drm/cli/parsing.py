@@ -17,12 +17,19 @@ from domainbed_drm.core.spec import RUN_OPTIONS
 from domainbed_drm.core.warm import keep_warm
 
 
+class _HelpShown(SystemExit):
+    pass
+
+
 class Parser(argparse.ArgumentParser):
     """Takes `--data-dir` beside `--data_dir`, and raises InputError instead of printing the usage."""
 
     def __init__(self, prog: str, description: str | None = None, add_help: bool = True):
         self._flags: list[str] = []
         super().__init__(prog, description=description, allow_abbrev=False, add_help=add_help)
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise _HelpShown(status)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
@@ -80,6 +87,8 @@ def confirm(question: str) -> bool:
 
 def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | None) -> int:
     """The exit status of `command`: 0 done, 1 some work failed, 2 bad usage or input."""
+    if sys.stdout is None:  # it was closed, as by >&-
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may hold what the terminal's encoding lacks
     try:
@@ -90,6 +99,11 @@ def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | N
     except InputError as error:
         say(f"error: {error}")
         return 2
+    except SystemExit as error:
+        if isinstance(error, _HelpShown):
+            raise
+        say(f"error: the work was cut short, since a plugin called sys.exit({error.code!r})")
+        return 1
     except KeyboardInterrupt:
         say("Interrupted.")
         return 1

@@ -50,6 +50,11 @@ def outcome_of(last: Record) -> list[Any]:
     return [last.get(key) for key in ("loss", accuracy_key(0, "out"), accuracy_key(1, "out"))]
 
 
+def recorded_steps(steps: int, checkpoint_freq: int) -> list[int]:
+    """Those at which a whole run of ours has a record."""
+    return sorted({*range(0, steps, checkpoint_freq), steps - 1})
+
+
 def check_version(stored: Mapping[str, Any], path: str | Path) -> None:
     """Every stored format of ours shares one version number. DomainBed's files have none."""
     version = stored.get("format_version", 0)

@@ -1,5 +1,6 @@
 """The files of one run, and what they say about its state."""
 
+import json
 import os
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -42,6 +43,20 @@ class RunFolder:
     def is_done(self) -> bool:
         return os.path.exists(self._file(DONE))
 
+    def has_all_records(self, count: int) -> bool:
+        """Whether a finished run's file still has that many whole lines."""
+        try:
+            if os.path.getsize(self._file(RESULTS)) == self.progress().get("bytes"):  # spares reading a whole sweep
+                return True
+            with open(self._file(RESULTS), "rb", buffering=0) as file:
+                written = file.read()
+        except OSError:
+            return False
+        return written.count(b"}\n") + written.count(b"}\r\n") + _ends_in_record(written) >= count
+
+    def reopen(self) -> None:
+        (self.path / DONE).unlink(missing_ok=True)
+
     def mark_done(self) -> None:
         with atomic_writer(self.path / DONE) as file:
             file.write(b"done")
@@ -80,11 +95,12 @@ class RunFolder:
             )
 
     def progress(self) -> dict[str, Any]:
-        """`steps` done so far, and the `seconds` that they took."""
+        """`steps` done so far, the `seconds` that they took, and the `bytes` of their records."""
         return self._read("progress.json") or {"steps": 0, "seconds": 0.0}
 
     def write_progress(self, steps: int, seconds: float) -> None:
-        self._write("progress.json", {"steps": steps, "seconds": seconds})
+        size = {"bytes": self.results.stat().st_size} if steps and self.results.exists() else {}
+        self._write("progress.json", {"steps": steps, "seconds": seconds} | size)
 
     def failure(self) -> str | None:
         """The cause of the last attempt's failure."""
@@ -131,3 +147,11 @@ class RunFolder:
 
     def _write(self, name: str, content: dict[str, Any], durable: bool = False) -> None:
         write_json(self.path / name, {"format_version": FORMAT_VERSION} | content, durable=durable)
+
+
+def _ends_in_record(written: bytes) -> bool:
+    """An editor may drop the last line's end."""
+    try:
+        return bool(json.loads(written.rpartition(b"\n")[2]))
+    except ValueError:
+        return False

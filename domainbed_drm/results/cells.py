@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ def cell_of(by_trial: ByTrial | None, measure: Measure = test_accuracy) -> Cell 
     values = [measure(selected) for selected in (by_trial or {}).values()]
     if not by_trial or any(map(math.isnan, values)):
         return None
-    return Cell.of(values, any(selected.run.diverged for selected in by_trial.values()))
+    return Cell.of(values, any(selected.diverged for selected in by_trial.values()))
 
 
 def mean_of_cells(cells: Sequence[Cell | None]) -> Cell | None:
@@ -71,14 +71,14 @@ def _within_trials(
     if not trials:
         return None
     values = [float(across_domains([measure(by_trial[trial]) for by_trial in by_domain])) for trial in trials]
-    return Cell.of(values, any(by_trial[trial].run.diverged for by_trial in by_domain for trial in trials))
+    return Cell.of(values, any(by_trial[trial].diverged for by_trial in by_domain for trial in trials))
 
 
 def row_of(by_domain: Sequence[ByTrial], measure: Measure = test_accuracy) -> list[Cell | None]:
-    """A cell for each domain, then Avg. Avg has an error only where all cells have the same trials."""
+    """A cell for each domain, then Avg, which in every table is over the trials that have every domain."""
     cells = [cell_of(by_trial, measure) for by_trial in by_domain]
-    average = mean_of_cells(cells)
-    if average and all(by_trial.keys() == by_domain[0].keys() for by_trial in by_domain):
-        within = average_within_trials(by_domain, measure)
-        average = Cell(average.mean, within.stderr if within else None, average.n_trials, average.diverged)
+    of_cells = mean_of_cells(cells)
+    average = of_cells and average_within_trials(by_domain, measure)
+    if of_cells and average and all(by_trial.keys() == by_domain[0].keys() for by_trial in by_domain):
+        average = replace(average, mean=of_cells.mean)  # the same, but rounded as DomainBed rounds it
     return [*cells, average]

@@ -58,6 +58,7 @@ def _filled(run: RunScores, evaluations: Sequence[RunScores], several: Collectio
             # The criteria of training's own variants stay as they are, so an evaluation changes no selection.
             ours = run.scores[run.variants.index(name), steps[0]]
             np.copyto(ours, evaluation.scores[row, 0], where=np.isnan(ours))
+        run.not_finite |= {(renamed.get(name, name), step) for name, step in evaluation.not_finite}
         run.details = run.details.with_evaluation(evaluation.details, renamed, steps, len(run.steps))
     return run
 

@@ -3,9 +3,9 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from domainbed_drm.results.loading import RunScores
 from domainbed_drm.results.yardstick import Yardstick
 
 Slot = tuple[tuple[int, ...], int, int]  # held-out domains, trial, draw
+CODE = "code"  # in a setting: the version of its plugins, where the inputs have several
 
 
 @dataclass(eq=False)
@@ -93,7 +94,8 @@ def group_runs(runs: Sequence[RunScores], unrecorded: Sequence[str], include_inc
     groups = defaultdict(list)
     for run in runs:
         groups[run.dataset, run.algorithm, run.domains, json.dumps(run.setting, sort_keys=True)].append(run)
-    experiments = [e for group in groups.values() for e in _experiments_of(group, include_incomplete)]
+    versions = [version for group in groups.values() for version in _by_code(group)]
+    experiments = [e for version in versions for e in _experiments_of(version, include_incomplete)]
     _label(experiments)
 
     unfinished = [run.path for run in runs if not run.finished]
@@ -126,9 +128,10 @@ def baseline_of(experiment: Experiment, group: Sequence[Experiment], name: str) 
     named = [other for other in group if name in (other.algorithm, other.labelled_algorithm)]
     if experiment in named and len(named) == 1:
         return experiment
-    comparable = [
-        other for other in named if all(map(hparam_name, differing_keys([experiment.setting, other.setting])))
-    ]
+    comparable = []
+    for other in named:
+        if all(key == CODE or hparam_name(key) for key in differing_keys([experiment.setting, other.setting])):
+            comparable.append(other)
     if experiment in named:  # an ablation of the baseline itself is set against its plainest row
         return min(comparable, key=lambda other: len(other.setting))
 
@@ -147,12 +150,40 @@ def shared_differences(one: Experiment, other: Experiment) -> list[str]:
     return [shared[key] for key in differing_keys([one.setting, other.setting]) if key in shared]
 
 
+def _by_code(runs: list[RunScores]) -> list[list[RunScores]]:
+    """Apart by the version of their plugins. A run with a further plugin, such as a hook's, joins those without it."""
+    distinct = {frozenset(run.plugins.items()) for run in runs}
+    if len(distinct) == 1:
+        return [runs]
+    digests_of = defaultdict(set)
+    for name, digest in chain.from_iterable(distinct):
+        digests_of[name].add(digest)
+    # A plugin's algorithm is in the fewest files that any run had, though they may have been renamed since.
+    file_sets = sorted({tuple(sorted(digest for _, digest in own)) for own in distinct}, key=lambda s: (len(s), s))
+    if runs[0].algorithm in ALGORITHMS.builtins:
+        file_sets = [()]
+    versions = defaultdict(list)
+    for run in runs:
+        own = next(files for files in file_sets if set(files) <= set(run.plugins.values()))
+        edited = [digest for name, digest in run.plugins.items() if len(digests_of[name]) > 1]
+        versions["+".join(digest[:6] for digest in sorted({*own, *edited})) or "none"].append(run)
+    if len(versions) == 1:
+        return [runs]
+    return [[replace(run, setting=run.setting | {CODE: code}) for run in own] for code, own in versions.items()]
+
+
+def _precedence(run: RunScores) -> tuple[object, ...]:
+    """Among runs that fill one slot. It doesn't depend on the order of the inputs."""
+    return not run.finished, run.attempt, sorted(run.add_ons.items()), str(run.outcome), run.scores.tobytes()
+
+
 def _experiments_of(runs: list[RunScores], include_incomplete: bool) -> list[Experiment]:
     # Seeds normally differ from run to run. They tell experiments apart only where two fill the same slot.
     seeds_clash = len({(_slot(run), run.seed) for run in runs}) > len({_slot(run) for run in runs})
+    has_twins = len({_slot(run) for run in runs}) < len(runs)
     experiments: dict[object, Experiment] = {}
     repeated = []
-    for run in sorted(runs, key=lambda run: not run.finished):
+    for run in sorted(runs, key=_precedence) if has_twins else runs:
         by_hand = seeds_clash and run.seed != run_seed(run.dataset, run.algorithm, run.test_envs, run.draw, run.trial)
         seed = run.seed if by_hand else None
         if seed not in experiments:

@@ -15,7 +15,7 @@ from domainbed_drm.core.catalogue import CATALOGUE
 from domainbed_drm.core.errors import InputError, describe, log
 from domainbed_drm.core.identity import Setting, add_ons_of, hparam_key, identity_of, setting_of
 from domainbed_drm.core.metrics import ACCURACY, MetricInfo
-from domainbed_drm.core.records import EVALUATIONS, RESULTS, Record, StoredRun, accuracy_key, outcome_of
+from domainbed_drm.core.records import EVALUATIONS, RESULTS, Record, StoredRun, accuracy_key, outcome_of, recorded_steps
 from domainbed_drm.core.registry import METRICS
 from domainbed_drm.core.variant_reading import variants_of
 from domainbed_drm.core.variants import Variant, merge_variants
@@ -46,10 +46,13 @@ class RunScores:
     predict_variant: str
     hparams: Mapping[str, Any]
     finished: bool
+    attempt: int  # 0 for the latest of those in its file
+    not_finite: frozenset[tuple[str, int]]  # the variants and steps with logits that aren't
     has_last_step: bool
     diverged: bool
     single_source: bool
     details: Details
+    plugins: Mapping[str, str]  # each one's hash
     outcome: list[Any]
     start: int | None  # a checksum of the first weights, in a sweep that shares them
     evaluation: Record | None  # where this is no run, but a later scoring of one: what it scored
@@ -79,6 +82,7 @@ class RunScores:
             described=tuple(merge_variants([self.described, other.described]).values()),
             scores=np.concatenate([self.scores, other.scores[rows]]),
             criteria=np.concatenate([self.criteria, other.criteria[rows]]),
+            not_finite=self.not_finite | other.not_finite,
             details=self.details.joined_with(other.details),
         )
 
@@ -130,13 +134,13 @@ def _attempts(stored: StoredRun, reading: _Reading) -> list[RunScores]:
             else:
                 attempts[-1].append(record)
         # The latest attempt takes precedence.
-        return [_scores(stored, records, len(attempts) > 1, reading) for records in reversed(attempts)]
+        return [_scores(stored, own, age, len(attempts) > 1, reading) for age, own in enumerate(reversed(attempts))]
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         log.warning("%s/%s: skipped, since its records can't be read (%s)", stored.path, RESULTS, describe(error))
         return []
 
 
-def _scores(stored: StoredRun, records: list[Record], is_shared: bool, reading: _Reading) -> RunScores:
+def _scores(stored: StoredRun, records: list[Record], attempt: int, is_shared: bool, reading: _Reading) -> RunScores:
     last = records[-1]
     args = last["args"]
     domains = _domains(last)
@@ -159,6 +163,9 @@ def _scores(stored: StoredRun, records: list[Record], is_shared: bool, reading: 
     if "format_version" not in last:
         setting |= _later_domainbed_defaults(last)
     reached_end = not setting["steps"] or last["step"] >= setting["steps"] - 1
+    is_cut = stored.done and not is_shared and _lacks_records(records, stored.damaged)
+    if is_cut:
+        log.warning("%s is marked as done, but records are missing from it; launch runs it again", stored.path)
     return RunScores(
         path=stored.path,
         dataset=str(args["dataset"]),
@@ -177,15 +184,27 @@ def _scores(stored: StoredRun, records: list[Record], is_shared: bool, reading: 
         criteria=criteria,
         predict_variant=last.get("predict_variant", ""),
         hparams=last.get("hparams") or {},
-        finished=stored.done and (reached_end or not is_shared),
+        finished=stored.done and not is_cut and (reached_end or not is_shared),
+        attempt=attempt,
+        not_finite=frozenset((name, r["step"]) for r in records if "not_finite" in r for name in r["not_finite"]),
         has_last_step=reached_end or not (stored.damaged and stored.done),
         diverged=last["diverged"] if "diverged" in last else _lost_its_loss(records),
         single_source=bool(args.get("single_source")),
         details=Details.of(records, len(domains)) if reading.details else NO_DETAILS,
+        plugins=last.get("plugins") or {},
         outcome=outcome_of(last),
         start=last.get("start"),
         evaluation=last.get("evaluation") if last.get("format_version", 1) > 1 else None,
     )
+
+
+def _lacks_records(records: list[Record], has_damaged_lines: bool) -> bool:
+    """Of a run of ours. A damaged line before the last has had its own warning."""
+    last = records[-1]
+    if "format_version" not in last or "evaluation" in last or not last["args"].get("checkpoint_freq"):
+        return False
+    expected = recorded_steps(last["args"]["steps"], last["args"]["checkpoint_freq"])
+    return last["step"] < expected[-1] or (len(records) < len(expected) and not has_damaged_lines)
 
 
 def _variant_names(records: list[Record]) -> list[str]:

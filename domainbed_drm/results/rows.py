@@ -13,6 +13,7 @@ from domainbed_drm.core.identity import describe_setting, differing_keys, hparam
 from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.variants import Variant
 from domainbed_drm.results.experiments import Experiment
+from domainbed_drm.results.loading import IN, RunScores
 from domainbed_drm.results.selection import ByTrial, select, winners
 
 PRINTED_NAMES = {"DRM_CORAL": "DRM+CORAL", "DRM_MIRO": "DRM+MIRO", "ERM_Gray": "ERM (gray)"}
@@ -104,7 +105,17 @@ def setting_notes(experiments: Sequence[Experiment]) -> list[str]:
     if algorithms_with:
         groups = [f"{', '.join(names)}: {own}" for own, names in algorithms_with.items()]
         notes.append(f"Rows differ: {'; '.join(groups)}.")
-    return notes + frozen_notes(experiments)
+    return notes + unequal_search_notes(experiments) + frozen_notes(experiments)
+
+
+def unequal_search_notes(experiments: Sequence[Experiment]) -> list[str]:
+    names_with: dict[int, list[str]] = defaultdict(list)
+    for experiment in experiments:
+        names_with[len(experiment.draws)].append(experiment.labelled_algorithm)
+    if len(names_with) < 2:
+        return []
+    sizes = "; ".join(f"{', '.join(names)}: {counted(count, 'draw')}" for count, names in names_with.items())
+    return [f"The searches on {experiments[0].dataset} are unequal, which favours the larger ({sizes})."]
 
 
 def frozen_notes(experiments: Sequence[Experiment]) -> list[str]:
@@ -140,6 +151,8 @@ def missing_notes(experiments: Sequence[Experiment], rule: str) -> list[str]:
         trained = [name for name in experiment.variants if not experiment.described[name].afterwards]
         if partial := [name for name in trained if variants and any(name not in v for v in variants)]:
             notes.append(f"Only some runs of {experiment.name} scored {abridged(partial, 3)}.")
+        if broken := sorted({name or "predict" for run in experiment.runs.values() for name, _ in run.not_finite}):
+            notes.append(f"Some logits of {abridged(broken, 3)} in {experiment.name} weren't finite; ! marks that too.")
         notes += unscored_notes(experiment, rule, [(domain,) for domain in domains])
     if without_pairs:
         algorithms = abridged(list(dict.fromkeys(experiment.algorithm for experiment in without_pairs)), 8)
@@ -158,11 +171,16 @@ def missing_note(experiment: Experiment, needed: Iterable[tuple[int, ...]]) -> l
     return [f"Missing or unfinished: {runs}, holding out {abridged(missing, 6)}."]
 
 
+def _skipped_tests(run: RunScores) -> bool:
+    return len(run.test_envs) == 1 and bool(np.isnan(run.scores[0, :, run.test_envs[0], IN]).any())
+
+
 def unscored_notes(experiment: Experiment, rule: str, held_out: Iterable[tuple[int, ...]]) -> list[str]:
     """Of the runs that selection can't weigh, and the selected models that have no score to show."""
     yardstick = experiment.yardstick
     notes: list[str] = []
-    if yardstick.is_usual and not any(variant.afterwards for variant in experiment.described.values()):
+    has_gaps = rule == "leave_one_out" and any(map(_skipped_tests, experiment.runs.values()))
+    if yardstick.is_usual and not has_gaps and not any(variant.afterwards for variant in experiment.described.values()):
         return notes
     if blind := sum(bool(np.isnan(run.criteria[0]).all()) for run in experiment.runs.values()):
         notes.append(
@@ -185,8 +203,10 @@ def unscored_notes(experiment: Experiment, rule: str, held_out: Iterable[tuple[i
         remedy = "sweep evaluate scores those that were kept, if it is given their --adapters and --ensembles"
         if yardstick.select_by.name != ACCURACY:
             remedy = "the kept models, and the steps that --eval selected scores, are those that accuracy selects"
+        if has_gaps:
+            remedy = "--eval selected scores the test only at the steps that the other two rules can choose"
         notes.append(
-            f"Under {rule}, selected models with no {yardstick.shown.name} on {experiment.dataset} are left out of "
-            f"their cells: {listed}; {remedy}."
+            f"Under {rule}, selected models on {experiment.dataset} have no {yardstick.shown.name}, so their cells "
+            f"are empty: {listed}; {remedy}."
         )
     return notes

@@ -21,6 +21,12 @@ class Selected(NamedTuple):
     variant: int  # these two index the run's scores
     step: int
 
+    @property
+    def diverged(self) -> bool:
+        """Whether its run's loss, or its own logits, weren't finite."""
+        run = self.run
+        return run.diverged or (run.variants[self.variant], run.steps.item(self.step)) in run.not_finite
+
     def on_sources(self, part: int) -> float:
         return float(self.run.scores[self.variant, self.step, self.run.sources, part].mean())
 
@@ -74,9 +80,11 @@ def select(experiment: Experiment, rule: str, test_envs: tuple[int, ...], target
     """For each variant and trial, the model that the rule chooses among the runs that hold out `test_envs`."""
     chosen: dict[str, ByTrial] = defaultdict(dict)
     for trial, variant, selected in winners(experiment, rule, test_envs, target):
-        if not math.isnan(selected.test):
-            chosen[variant][trial] = selected
-    return dict(chosen)
+        chosen[variant][trial] = selected
+    # Which trials lack a score depends on the results, so the mean of the others would be biased.
+    return {
+        name: by_trial for name, by_trial in chosen.items() if not any(math.isnan(s.test) for s in by_trial.values())
+    }
 
 
 def winners(

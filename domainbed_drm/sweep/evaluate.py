@@ -64,6 +64,9 @@ class Evaluate(Launch):
                     raise InputError(f"can't score {spec.algorithm}{add_on}: {describe(error)}") from error
         return ""
 
+    def _is_whole(self, job: Job) -> bool:
+        return job.folder.has_all_records(1)
+
     def _warn_of_finished(self) -> None:
         """A job's id covers all that could differ."""
 

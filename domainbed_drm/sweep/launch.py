@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from domainbed_drm.core.console import progress_bar, say
-from domainbed_drm.core.errors import InputError, Unfinished, counted, log
+from domainbed_drm.core.errors import InputError, Unfinished, abridged, counted, log
 from domainbed_drm.core.files import check_writable, make_folder
 from domainbed_drm.core.identity import describe_setting
 from domainbed_drm.core.locks import check_locking
 from domainbed_drm.core.plugins import live_classes
+from domainbed_drm.core.records import recorded_steps
 from domainbed_drm.core.registry import LAUNCHERS
 from domainbed_drm.sweep.jobs import Job, distinct_specs, make_jobs
 from domainbed_drm.sweep.launchers.base import Launcher
@@ -45,6 +46,11 @@ class Launch:
             check_writable(self.sweep.path)
         self.jobs = self._make_jobs()
         self.states = self.sweep.states(job.id for job in self.jobs)
+        self.cut = [job for job in self.jobs if self.states[job.id] == State.DONE and not self._is_whole(job)]
+        if self.cut:
+            listed = abridged([job.output_dir for job in self.cut], 3)
+            log.warning("records are missing from %s, which will run again: %s", counted(len(self.cut), "job"), listed)
+        self.states |= {job.id: State.INTERRUPTED for job in self.cut}
         self.finished = [job for job in self.jobs if self.states[job.id] == State.DONE]
         self.pending = [job for job in self.jobs if self.states[job.id] != State.DONE]
         # Jobs that failed before go last, so that they can't pass for a sweep whose first jobs all fail.
@@ -66,6 +72,8 @@ class Launch:
         check_locking(self.sweep.path)
         for job in self.finished:
             job.folder.checkpoint.unlink(missing_ok=True)  # left by a kill at the very end
+        for job in self.cut:
+            job.folder.reopen()
         with self.sweep.announce(self.jobs):
             errors = self._follow() if self.pending else {}
         if self.pending and not self.launcher.waits and not errors:
@@ -108,6 +116,9 @@ class Launch:
             with self._checking():
                 check()
         return preflight.disk_note(self.sweep.path)
+
+    def _is_whole(self, job: Job) -> bool:
+        return job.folder.has_all_records(len(recorded_steps(job.shared.steps, job.shared.checkpoint_freq)))
 
     def _warn_of_finished(self) -> None:
         warn_of_finished_runs(self.finished)

@@ -91,7 +91,7 @@ def _attempt(assignment: Assignment, connection: Connection) -> Outcome:
                 return Outcome(End.DONE if _work(spec, cores, connection) else End.STOPPED)
     except Busy:
         return Outcome(End.BUSY)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         faults = {"out_of_memory": device.is_out_of_gpu_memory(error), "poisoned": device.is_machine_fault(error)}
         return Outcome(End.FAILED, describe(error), traceback.format_exc(), kind_of(error), **faults)
 

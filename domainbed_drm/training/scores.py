@@ -105,6 +105,8 @@ class Evaluation:
     def add(self, split: Split, scores: Scores) -> None:
         for variant, predictions in scores.predictions(split.groups):
             self.accuracies_of(variant)[accuracy_key(split.domain, split.part)] = Accuracy().compute(predictions)
+            if np.isnan(predictions.confidence).any():
+                self.fields.setdefault("not_finite", {}).setdefault(variant, []).append(split.name)
             values = [self._computed(name, predictions) for name in self._metrics]
             self.fields["metrics"]["values"].setdefault(variant, {})[split.name] = values
         for name, mean in scores.diagnostics().items():

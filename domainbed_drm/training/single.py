@@ -12,7 +12,7 @@ from domainbed_drm.core.files import check_writable, make_folder
 from domainbed_drm.core.locks import check_locking
 from domainbed_drm.core.plugins import load_plugins, plugin_digests
 from domainbed_drm.core.processes import StopRequest
-from domainbed_drm.core.records import read_records
+from domainbed_drm.core.records import read_records, recorded_steps
 from domainbed_drm.core.run_folder import RunFolder
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.runtime.randomness import side_stream
@@ -26,6 +26,9 @@ def train_here(spec: RunSpec, show: Callable[[str], None]) -> None:
     folder = RunFolder(Path(spec.output_dir))
     check_writable(folder.path)
     folder.refuse_other_run(spec.args())
+    if folder.is_done() and not folder.has_all_records(len(recorded_steps(spec.steps, spec.checkpoint_freq))):
+        log.warning("records are missing from %s, so it runs again", folder.path)
+        folder.reopen()
     if folder.is_done():
         say(f"{folder.path} holds this run, finished.")
         if (header := folder.header()) and sorted(header["plugins"].values()) != sorted(plugin_digests(spec).values()):
@@ -56,7 +59,7 @@ def _train(run: Run, show: Callable[[str], None]) -> None:
         try:
             with progress:
                 finished = run.train(stop, on_record)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             folder.write_failure(describe(error), traceback.format_exc(), kind_of(error))
             if isinstance(error, InputError | OSError):
                 raise

@@ -42,7 +42,7 @@ def test_a_winner_without_a_score_gives_way_to_no_other(cli):
     write([(0.9, (0.5, 0.5), 3.0, 1.0), (0.6, (0.5, 0.5), 1.0, None)])  # as under --eval selected
     write([(0.5, (0.5, 0.5), 2.0, 2.0)], hparams_seed=1)
     cells, messages = shown(cli, "--metric", "nll", "--select_by", "nll")
-    assert cells == [] and "selected models with no nll on Toy are left out of their cells: ERM (1)" in messages
+    assert cells == [] and "have no nll, so their cells are empty: ERM (1)" in messages
 
 
 def test_runs_without_metrics_say_so(cli, refused):

@@ -8,7 +8,7 @@ from domainbed_drm.results.cells import Cell, average_within_trials, mean_of_cel
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.quoted import domainbed_rows, later_rows, official_metric
 from domainbed_drm.results.report import AVERAGE, Entry, Report, Request, Shown, for_reading
-from domainbed_drm.results.rows import Row, all_rows, frozen_notes
+from domainbed_drm.results.rows import Row, all_rows, frozen_notes, missing_notes, unequal_search_notes
 
 
 @dataclass
@@ -64,7 +64,9 @@ def _add_dataset(
         report.add_given(rule, like, given, given.test)
         averages.put(given.title, column, given.test[-1])
         averages.notes.append(given.note)
-    notes = [given.note for given in published] + report.explain(group, rule)
+    missing = missing_notes(group, rule)
+    averages.notes += unequal_search_notes(group) + missing
+    notes = [given.note for given in published] + report.explain(group, rule, missing)
     given_rows: list[list[Entry]] = [[given.title, *(cell or "-" for cell in given.test)] for given in published]
     headers = ["Algorithm", *like.domains, AVERAGE]
     if official:

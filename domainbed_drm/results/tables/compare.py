@@ -111,7 +111,7 @@ def differences_of(row: Row, baseline: Row, measure: Measure) -> list[Difference
     for ours, theirs in zip(row.by_domain, baseline.by_domain, strict=True):
         paired = [trial for trial in ours if trial in theirs]
         by_domain.append({trial: 100 * (measure(ours[trial]) - measure(theirs[trial])) for trial in paired})
-        diverged.append(any(selected.run.diverged for selected in (*ours.values(), *theirs.values())))
+        diverged.append(any(selected.diverged for selected in (*ours.values(), *theirs.values())))
     averages = [fmean(gains[trial] for gains in by_domain) for trial in whole_trials(by_domain)]
     cells = [_difference(list(gains.values()), marked) for gains, marked in zip(by_domain, diverged, strict=True)]
     return [*cells, _difference(averages, any(diverged))]

@@ -16,7 +16,7 @@ from domainbed_drm.results.loading import RunScores
 from domainbed_drm.results.report import ROW_COLUMNS, Report, Request, Shown
 from domainbed_drm.results.rows import Row, rows_of
 
-_COLUMNS = ("test_env", "trial", "draw", "step", "chosen_variant", "validation", "test", "hparams", "command")
+_COLUMNS = ("test_env", "trial", "draw", "step", "chosen_variant", "validation", "test", "hparams", "command", "run")
 _HEADERS = ["Algorithm", "Held out", "Trial", "Draw", "Step", "Validation", "Test", "Drawn values", "Run"]
 _NOTE = "Each command trains a whole run again, in a folder named as under Run. Its record at Step holds the figure."
 _EVALUATED_NOTE = (
@@ -70,12 +70,13 @@ def _add_row(report: Report, rule: str, row: Row, drawn: Sequence[str]) -> tuple
             step, values = int(run.steps[chosen.step]), strict(run.details.last.get("hparams") or {})
             chosen_too = run.details.chosen.get((run.variants[chosen.variant], step), {})
             values |= chosen_too
-            name = run_id(run.details.last["args"])[:8]
+            job_id = run_id(run.details.last["args"])
+            name = job_id[:8]
             commands.append(rerun_command(run, f"rerun/{name}"))
             line = (domain, trial, run.draw, step, run.variants[chosen.variant], validation, test, values, commands[-1])
-            report.add_line(rule, row, **dict(zip(_COLUMNS, line, strict=True)))
+            report.add_line(rule, row, **dict(zip(_COLUMNS, (*line, job_id), strict=True)))
             listing = ", ".join(f"{key}={_short(values[key])}" for key in (*drawn, *chosen_too) if key in values) or "-"
-            cells = [Cell(validation, None, 1), Cell(test, None, 1, run.diverged)]
+            cells = [Cell(validation, None, 1), Cell(test, None, 1, chosen.diverged)]
             entries.append(Shown(row, [domain, str(trial), str(run.draw), str(step), *cells, listing, name]))
     return entries, commands
 
