@@ -3,7 +3,7 @@
 import sys
 
 from domainbed_drm.cli.sweep import read_options
-from domainbed_drm.core.records import DONE, recorded_steps
+from domainbed_drm.core.records import DONE
 from domainbed_drm.sweep.jobs import make_jobs
 from domainbed_drm.sweep.state import SweepFolder
 
@@ -14,9 +14,9 @@ with sweep.announce(jobs):
     for number, job in enumerate(jobs[: len(jobs) * 9 // 10]):
         job.folder.path.mkdir()
         with job.folder.claim(wait=0):
+            job.folder.results.touch()
             job.folder.write_progress(301, 60.0)
         if number % 18 > 1:
-            job.folder.results.write_text("{}\n" * len(recorded_steps(job.shared.steps, job.shared.checkpoint_freq)))
             (job.folder.path / DONE).touch()
         elif number % 18:
             job.folder.write_failure("made up")

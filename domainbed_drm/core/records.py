@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
@@ -50,9 +51,10 @@ def outcome_of(last: Record) -> list[Any]:
     return [last.get(key) for key in ("loss", accuracy_key(0, "out"), accuracy_key(1, "out"))]
 
 
-def recorded_steps(steps: int, checkpoint_freq: int) -> list[int]:
+@cache
+def recorded_steps(steps: int, checkpoint_freq: int) -> tuple[int, ...]:
     """Those at which a whole run of ours has a record."""
-    return sorted({*range(0, steps, checkpoint_freq), steps - 1})
+    return tuple(sorted({*range(0, steps, checkpoint_freq), steps - 1}))
 
 
 def check_version(stored: Mapping[str, Any], path: str | Path) -> None:

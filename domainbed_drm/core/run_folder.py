@@ -1,7 +1,8 @@
 """The files of one run, and what they say about its state."""
 
-import json
 import os
+import shutil
+from collections.abc import Collection
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.files import atomic_writer, read_json, write_json
 from domainbed_drm.core.identity import describe_setting, differing_keys, identity_of
-from domainbed_drm.core.locks import claim, is_claimed
-from domainbed_drm.core.records import DONE, FORMAT_VERSION, RESULTS, check_version
+from domainbed_drm.core.locks import Busy, claim, is_claimed
+from domainbed_drm.core.records import DONE, FORMAT_VERSION, RESULTS, check_version, read_records
 
 
 @dataclass(frozen=True)
@@ -43,19 +44,22 @@ class RunFolder:
     def is_done(self) -> bool:
         return os.path.exists(self._file(DONE))
 
-    def has_all_records(self, count: int) -> bool:
-        """Whether a finished run's file still has that many whole lines."""
+    def has_all_records(self, steps: Collection[int]) -> bool:
+        """Whether a finished run still has its record of each of these steps. A file that can't be read passes."""
         try:
-            if os.path.getsize(self._file(RESULTS)) == self.progress().get("bytes"):  # spares reading a whole sweep
+            if self._stamp() == self.progress().get("records"):  # spares reading a whole sweep
                 return True
-            with open(self._file(RESULTS), "rb", buffering=0) as file:
-                written = file.read()
-        except OSError:
-            return False
-        return written.count(b"}\n") + written.count(b"}\r\n") + _ends_in_record(written) >= count
+            return {record["step"] for record in read_records(self.results)} >= set(steps)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
 
-    def reopen(self) -> None:
-        (self.path / DONE).unlink(missing_ok=True)
+    def reopen(self, steps: Collection[int]) -> None:
+        """Make a finished run that has lost records unfinished. What is left of them stays beside it."""
+        with suppress(Busy), self.claim(wait=0):
+            if self.is_done() and not self.has_all_records(steps):  # another launcher may have redone it
+                if self.results.exists():
+                    shutil.copyfile(self.results, self._file(f"{RESULTS}.cut"))
+                (self.path / DONE).unlink()
 
     def mark_done(self) -> None:
         with atomic_writer(self.path / DONE) as file:
@@ -95,12 +99,12 @@ class RunFolder:
             )
 
     def progress(self) -> dict[str, Any]:
-        """`steps` done so far, the `seconds` that they took, and the `bytes` of their records."""
+        """`steps` done so far, the `seconds` that they took, and a stamp of the file of `records`."""
         return self._read("progress.json") or {"steps": 0, "seconds": 0.0}
 
     def write_progress(self, steps: int, seconds: float) -> None:
-        size = {"bytes": self.results.stat().st_size} if steps and self.results.exists() else {}
-        self._write("progress.json", {"steps": steps, "seconds": seconds} | size)
+        stamp = {"records": self._stamp()} if steps and self.results.exists() else {}
+        self._write("progress.json", {"steps": steps, "seconds": seconds} | stamp)
 
     def failure(self) -> str | None:
         """The cause of the last attempt's failure."""
@@ -135,6 +139,10 @@ class RunFolder:
         except OSError:
             return ""
 
+    def _stamp(self) -> list[int]:
+        status = os.stat(self._file(RESULTS))
+        return [status.st_size, status.st_mtime_ns]
+
     def _file(self, name: str) -> str:
         """As text: for the status of a large sweep, making a Path takes longer than looking at the disk."""
         return f"{self.path}/{name}"
@@ -147,11 +155,3 @@ class RunFolder:
 
     def _write(self, name: str, content: dict[str, Any], durable: bool = False) -> None:
         write_json(self.path / name, {"format_version": FORMAT_VERSION} | content, durable=durable)
-
-
-def _ends_in_record(written: bytes) -> bool:
-    """An editor may drop the last line's end."""
-    try:
-        return bool(json.loads(written.rpartition(b"\n")[2]))
-    except ValueError:
-        return False

@@ -1,7 +1,7 @@
 """Sorts runs into experiments: those of one dataset, algorithm and setting, which may be compared and averaged."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -43,6 +43,11 @@ class Experiment:
     @property
     def labelled_algorithm(self) -> str:
         return f"{self.algorithm} [{self.label}]" if self.label else self.algorithm
+
+    @cached_property
+    def plugins(self) -> set[tuple[str, str]]:
+        """The name and the hash of each."""
+        return {pair for run in self.runs.values() for pair in run.plugins.items()}
 
     @cached_property
     def trials(self) -> list[int]:
@@ -97,6 +102,8 @@ def group_runs(runs: Sequence[RunScores], unrecorded: Sequence[str], include_inc
     versions = [version for group in groups.values() for version in _by_code(group)]
     experiments = [e for version in versions for e in _experiments_of(version, include_incomplete)]
     _label(experiments)
+    if edited := edited_plugins(experiments):
+        log.warning("the runs used different versions of the plugin %s", abridged(edited))
 
     unfinished = [run.path for run in runs if not run.finished]
     if include_incomplete and unfinished:
@@ -138,10 +145,17 @@ def baseline_of(experiment: Experiment, group: Sequence[Experiment], name: str) 
     # Another backbone makes another benchmark.
     comparable = [other for other in comparable if not set(shared_differences(experiment, other)) & {*BACKBONE_HPARAMS}]
 
-    def distance(other: Experiment) -> tuple[int, int]:
-        return len(shared_differences(experiment, other)), len(differing_keys([experiment.setting, other.setting]))
+    def distance(other: Experiment) -> tuple[int, ...]:
+        differences = edited_plugins([experiment, other]), shared_differences(experiment, other)
+        return *map(len, differences), len(differing_keys([experiment.setting, other.setting]))
 
     return min(comparable, key=distance, default=None)
+
+
+def edited_plugins(experiments: Iterable[Experiment]) -> list[str]:
+    """Those of which these experiments used more than one version."""
+    versions = Counter(name for name, _ in set().union(*(experiment.plugins for experiment in experiments)))
+    return sorted(name for name, count in versions.items() if count > 1)
 
 
 def shared_differences(one: Experiment, other: Experiment) -> list[str]:
@@ -174,7 +188,14 @@ def _by_code(runs: list[RunScores]) -> list[list[RunScores]]:
 
 def _precedence(run: RunScores) -> tuple[object, ...]:
     """Among runs that fill one slot. It doesn't depend on the order of the inputs."""
-    return not run.finished, run.attempt, sorted(run.add_ons.items()), str(run.outcome), run.scores.tobytes()
+    return (
+        not run.finished,
+        run.attempt,
+        sorted(run.add_ons.items()),
+        str(run.outcome),
+        run.diverged,
+        run.scores.tobytes(),
+    )
 
 
 def _experiments_of(runs: list[RunScores], include_incomplete: bool) -> list[Experiment]:

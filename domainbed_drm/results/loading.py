@@ -163,7 +163,7 @@ def _scores(stored: StoredRun, records: list[Record], attempt: int, is_shared: b
     if "format_version" not in last:
         setting |= _later_domainbed_defaults(last)
     reached_end = not setting["steps"] or last["step"] >= setting["steps"] - 1
-    is_cut = stored.done and not is_shared and _lacks_records(records, stored.damaged)
+    is_cut = stored.done and not is_shared and _lacks_records(records)
     if is_cut:
         log.warning("%s is marked as done, but records are missing from it; launch runs it again", stored.path)
     return RunScores(
@@ -198,13 +198,13 @@ def _scores(stored: StoredRun, records: list[Record], attempt: int, is_shared: b
     )
 
 
-def _lacks_records(records: list[Record], has_damaged_lines: bool) -> bool:
-    """Of a run of ours. A damaged line before the last has had its own warning."""
+def _lacks_records(records: list[Record]) -> bool:
+    """Of a run of ours. DomainBed's forks may stop early."""
     last = records[-1]
     if "format_version" not in last or "evaluation" in last or not last["args"].get("checkpoint_freq"):
         return False
     expected = recorded_steps(last["args"]["steps"], last["args"]["checkpoint_freq"])
-    return last["step"] < expected[-1] or (len(records) < len(expected) and not has_damaged_lines)
+    return not {record["step"] for record in records} >= set(expected)
 
 
 def _variant_names(records: list[Record]) -> list[str]:

@@ -12,7 +12,7 @@ from domainbed_drm.core.errors import abridged, counted
 from domainbed_drm.core.identity import describe_setting, differing_keys, hparam_key
 from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.variants import Variant
-from domainbed_drm.results.experiments import Experiment
+from domainbed_drm.results.experiments import Experiment, edited_plugins
 from domainbed_drm.results.loading import IN, RunScores
 from domainbed_drm.results.selection import ByTrial, select, winners
 
@@ -105,6 +105,8 @@ def setting_notes(experiments: Sequence[Experiment]) -> list[str]:
     if algorithms_with:
         groups = [f"{', '.join(names)}: {own}" for own, names in algorithms_with.items()]
         notes.append(f"Rows differ: {'; '.join(groups)}.")
+    if edited := edited_plugins(experiments):
+        notes.append(f"Rows differ in their version of the plugin {abridged(edited)}.")
     return notes + unequal_search_notes(experiments) + frozen_notes(experiments)
 
 

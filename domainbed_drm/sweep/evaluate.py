@@ -1,6 +1,6 @@
 """`sweep evaluate`: a launch whose jobs score a finished sweep's models."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -64,8 +64,8 @@ class Evaluate(Launch):
                     raise InputError(f"can't score {spec.algorithm}{add_on}: {describe(error)}") from error
         return ""
 
-    def _is_whole(self, job: Job) -> bool:
-        return job.folder.has_all_records(1)
+    def _steps_of(self, job: Job) -> Sequence[int]:
+        return [job.shared.step] if isinstance(job.shared, ScoringSpec) else []
 
     def _warn_of_finished(self) -> None:
         """A job's id covers all that could differ."""

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -46,7 +46,8 @@ class Launch:
             check_writable(self.sweep.path)
         self.jobs = self._make_jobs()
         self.states = self.sweep.states(job.id for job in self.jobs)
-        self.cut = [job for job in self.jobs if self.states[job.id] == State.DONE and not self._is_whole(job)]
+        done = [job for job in self.jobs if self.states[job.id] == State.DONE]
+        self.cut = [job for job in done if not job.folder.has_all_records(self._steps_of(job))]
         if self.cut:
             listed = abridged([job.output_dir for job in self.cut], 3)
             log.warning("records are missing from %s, which will run again: %s", counted(len(self.cut), "job"), listed)
@@ -73,7 +74,7 @@ class Launch:
         for job in self.finished:
             job.folder.checkpoint.unlink(missing_ok=True)  # left by a kill at the very end
         for job in self.cut:
-            job.folder.reopen()
+            job.folder.reopen(self._steps_of(job))
         with self.sweep.announce(self.jobs):
             errors = self._follow() if self.pending else {}
         if self.pending and not self.launcher.waits and not errors:
@@ -117,8 +118,9 @@ class Launch:
                 check()
         return preflight.disk_note(self.sweep.path)
 
-    def _is_whole(self, job: Job) -> bool:
-        return job.folder.has_all_records(len(recorded_steps(job.shared.steps, job.shared.checkpoint_freq)))
+    def _steps_of(self, job: Job) -> Sequence[int]:
+        """Those at which it writes a record."""
+        return recorded_steps(job.shared.steps, job.shared.checkpoint_freq)
 
     def _warn_of_finished(self) -> None:
         warn_of_finished_runs(self.finished)

@@ -26,9 +26,10 @@ def train_here(spec: RunSpec, show: Callable[[str], None]) -> None:
     folder = RunFolder(Path(spec.output_dir))
     check_writable(folder.path)
     folder.refuse_other_run(spec.args())
-    if folder.is_done() and not folder.has_all_records(len(recorded_steps(spec.steps, spec.checkpoint_freq))):
+    steps = recorded_steps(spec.steps, spec.checkpoint_freq)
+    if folder.is_done() and not folder.has_all_records(steps):
         log.warning("records are missing from %s, so it runs again", folder.path)
-        folder.reopen()
+        folder.reopen(steps)
     if folder.is_done():
         say(f"{folder.path} holds this run, finished.")
         if (header := folder.header()) and sorted(header["plugins"].values()) != sorted(plugin_digests(spec).values()):
@@ -36,8 +37,11 @@ def train_here(spec: RunSpec, show: Callable[[str], None]) -> None:
                 "it was made with a different version of a plugin or class. To redo it, use another --output_dir"
             )
     else:
-        with side_stream(0), Run(spec, check_images=True) as run:  # the caller's random streams stay as they are
-            _train(run, show)
+        try:
+            with side_stream(0), Run(spec, check_images=True) as run:  # the caller's random streams stay as they are
+                _train(run, show)
+        except SystemExit as error:
+            raise Unfinished(f"the run failed, since a plugin called sys.exit({error.code!r})") from error
     show(conclusion(spec, list(read_records(folder.results))))
 
 

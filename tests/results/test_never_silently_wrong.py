@@ -31,8 +31,9 @@ def test_a_finished_run_that_has_lost_records_is_named_and_runs_again(cli, here,
     result = collected(cli, "--format", "csv", inputs=["out"])
     assert folder.name in result.err and len(result.rows) == 2
     assert "About to run 1 job," in cli(*launch).err and outcome(folder) == whole
+    assert (folder / "results.jsonl.cut").exists()
 
-    file.write_bytes(file.read_bytes().rstrip().replace(b"\n", b"\r\n"))
+    file.write_bytes(file.read_bytes().rstrip().replace(b"\n", b" \r\n"))
     assert "About to run" not in cli(*launch).err
 
 
@@ -46,6 +47,15 @@ def test_each_version_of_a_plugin_has_a_row(cli, second_name):
     for inputs in ("ab", "ba"):
         rows = collected(cli, "--format", "csv", "--table", "compare", inputs=inputs).rows
         assert {row["setting"]: round(float(row["mean"])) for row in rows} == {"code=aaaaaa": 20, "code=bbbbbb": 10}
+
+
+def test_a_baseline_has_the_same_version_of_a_shared_plugin_or_a_note(cli):
+    write_run([0], [(0.5, 0.1)], extra={"plugins": {"data.py": "a" * 64}})
+    write_run([0], [(0.5, 0.8)], algorithm="Mine", extra={"plugins": {"data.py": "b" * 64, "mine.py": "c" * 64}})
+    assert "Rows differ in their version of the plugin data.py" in collected(cli, "--table", "compare").out
+    write_run([0], [(0.5, 0.8)], extra={"plugins": {"data.py": "b" * 64}})
+    rows = collected(cli, "--table", "compare", "--format", "csv").rows
+    assert [float(row["mean"]) for row in rows if row["algorithm"] == "Mine"] == [0]
 
 
 def test_leave_one_out_takes_no_other_model_where_its_own_has_no_test_score(cli):
