@@ -10,7 +10,7 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from domainbed_drm.adapters.base import Adapter
     from domainbed_drm.algorithms.base import Algorithm, Prediction
-    from domainbed_drm.api import evaluate_sweep, load_results, run_sweep, train_run
+    from domainbed_drm.api import evaluate_sweep, fit_model, load_results, run_sweep, train_run
     from domainbed_drm.core.errors import InputError, Unfinished
     from domainbed_drm.core.hparams import Hparam
     from domainbed_drm.core.metrics import Metric
@@ -40,6 +40,7 @@ __all__ = [
     "Unfinished",
     "Variant",
     "evaluate_sweep",
+    "fit_model",
     "load_model",
     "load_results",
     "register_adapter",
@@ -60,7 +61,7 @@ __getattr__ = lazy_names(
     {
         "adapters.base": ["Adapter"],
         "algorithms.base": ["Algorithm", "Prediction"],
-        "api": ["evaluate_sweep", "load_results", "run_sweep", "train_run"],
+        "api": ["evaluate_sweep", "fit_model", "load_results", "run_sweep", "train_run"],
         "core.errors": ["InputError", "Unfinished"],
         "core.hparams": ["Hparam"],
         "core.metrics": ["Metric"],

@@ -55,6 +55,7 @@ MOVED = {
     "sweep.slurm_task": "sweep.launchers.slurm_task",
     "sweep.status": "cli.sweep",
     "testing": "testing.bench",
+    "training.cache": "datasets.images.content",
     "training.device": "runtime.device",
     "training.evaluation": "training.scorers training.scores training.reader",
     "training.features": "training.cached_domains",

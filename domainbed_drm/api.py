@@ -2,8 +2,10 @@
 
 import os
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from domainbed_drm.core.console import say, showing_warnings
@@ -21,11 +23,12 @@ from domainbed_drm.core.registry import (
     register_dataset,
     register_hook,
 )
-from domainbed_drm.core.spec import RUN_OPTIONS, RunSpec
+from domainbed_drm.core.spec import RUN_OPTIONS, RunSpec, cache_path
 from domainbed_drm.core.warm import keep_warm
 from domainbed_drm.results.frames import Results
 
 if TYPE_CHECKING:
+    from domainbed_drm.algorithms.base import Algorithm
     from domainbed_drm.sweep.launch import Launch
 
 _REGISTERED = {
@@ -46,7 +49,7 @@ def run_sweep(**options: Any) -> Results:
 
     with showing_warnings(), keep_warm():
         load_sources(options)
-        planned = Launch(sweep_options(_with_names(options)))
+        planned = Launch(sweep_options(_with_names(_with_data_stored(options))))
         _carry_out(planned)
     return Results([planned.sweep.path])
 
@@ -74,9 +77,18 @@ def train_run(**options: Any) -> Results:
     from domainbed_drm.training.single import train_here
 
     with showing_warnings(), keep_warm():
-        spec = RunSpec(**accepted(_with_names(options), RUN_OPTIONS))
+        spec = RunSpec(**accepted(_with_names(_with_data_stored(options)), RUN_OPTIONS))
         train_here(spec, say)
     return Results([spec.output_dir])
+
+
+def fit_model(**options: Any) -> "Algorithm":
+    """Train on all domains, write the model's file and return the model. The arguments are the flags of `fit`."""
+    from domainbed_drm.sweep.fit import fit
+    from domainbed_drm.training.model_file import load_model
+
+    with showing_warnings(), keep_warm(), tempfile.TemporaryDirectory() as folder:
+        return load_model(fit(_with_names(_with_data_stored(options, folder))))
 
 
 def load_results(*inputs: str | os.PathLike[str], include_incomplete: bool = False) -> Results:
@@ -84,6 +96,29 @@ def load_results(*inputs: str | os.PathLike[str], include_incomplete: bool = Fal
     if not inputs or not all(isinstance(given, str | os.PathLike) for given in inputs):
         raise InputError('load_results takes one or more folders or packs, as in load_results("out", "other.pack")')
     return Results(inputs, include_incomplete).load()
+
+
+def _with_data_stored(options: Mapping[str, Any], folder: str | None = None) -> dict[str, Any]:
+    """A DataFrame, or a dict of arrays, becomes a file in the output folder, since later commands read it again."""
+    import pandas as pd
+
+    from domainbed_drm.datasets.tables.in_memory import stored_reference
+
+    def stored(given: Any) -> Any:
+        if not isinstance(given, pd.DataFrame | Mapping):
+            return given
+        paths = accepted({name: options.get(name) for name in ("output_dir", "cache_dir")}, RUN_OPTIONS)
+        # A dry run changes nothing in its output folder.
+        home = cache_path(paths.get("cache_dir")) if options.get("dry_run") else folder or paths.get("output_dir")
+        if not home:
+            raise InputError("a DataFrame or arrays need an output_dir, where a copy of them is kept")
+        return stored_reference(given, Path(home, ".data").absolute())
+
+    changed = dict(options)
+    for key in options.keys() & {"dataset", "datasets"}:
+        value = options[key]
+        changed[key] = list(map(stored, value)) if isinstance(value, list | tuple) else stored(value)
+    return changed
 
 
 def _with_names(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import io
 import os
+import runpy
 import shutil
 import sys
 from contextlib import redirect_stdout
@@ -132,3 +133,12 @@ def clone(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", folder)
     sys.path.insert(0, folder)
     return domainbed_module
+
+
+@pytest.fixture(scope="session")
+def cases(shared, tmp_path_factory):
+    """A folder for each input that a public project or a bug report has shown."""
+    folder = tmp_path_factory.mktemp("cases")
+    for build in runpy.run_path(str(shared / "make_cases.py"))["CASES"]:
+        build(folder / build.__name__)
+    return folder

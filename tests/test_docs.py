@@ -2,6 +2,7 @@ import re
 import shlex
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from helpers import ROOT, TINY, finish, spawn
@@ -43,3 +44,17 @@ def test_the_example_metric_backbone_and_recipe_work_together(cli, here):
     cli("sweep", "launch", *TINY, *here, *flags)
     table = cli("collect_results", "--input_dir", "out", "--metric", "brier").out
     assert re.search(r"^CORAL \[mmd_gamma=10\] +\d\.\d{3} ", table, re.M)
+
+
+def test_the_guide_goes_from_a_csv_file_to_a_new_hospital(cli, shared, capfd):
+    patients = pd.read_csv(shared / "data/heart.csv")
+    is_new = patients.hospital == "Budapest"
+    patients[~is_new].to_csv("heart.csv", index=False)
+    patients[is_new].drop(columns=["disease", "hospital"]).to_csv("new.csv", index=False)
+    (setting,), *commands = map(shlex.split, code_block("own-table.md", "sh").splitlines())
+    printed = [cli(*(word.replace("$OPTIONS", setting.partition("=")[2]) for word in own[3:])) for own in commands]
+    assert "Will DRM help on heart?" in printed[1].out
+    predicted = [row["class"] for row in printed[-1].rows]
+    assert (predicted == patients.disease[is_new]).mean() > 0.7  # the commoner class has 64%
+    exec(code_block("own-table.md", "python"), variables := {})
+    assert list(variables["model"].classify(variables["patients"])["class"]) == predicted

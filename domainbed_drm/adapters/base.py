@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from domainbed_drm.algorithms.base import Trainable
-from domainbed_drm.core.hparams import Hparam, Hparams, declared_hparams, defaults_of
+from domainbed_drm.core.hparams import Hparam, Hparams, Values, declared_hparams
 from domainbed_drm.core.seeding import plain, seed_hash
 
 DRAWS = 8  # of an adapter's hyperparameters, for a model that was trained without it
@@ -23,7 +23,7 @@ class Adapter:
 
     def __init__(self, model: Trainable, hparams: Mapping[str, Any]):
         self.model = model
-        self.hparams = defaults_of(type(self)) | dict(hparams)
+        self.hparams = Values(type(self), hparams)
 
     def fit(self, batches: Iterable[Tensor]) -> None:
         """A look at all the split's inputs, before any is predicted."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.core.hparams import Hparam, Hparams, above, at_least, between, defaults_of, one_of
+from domainbed_drm.core.hparams import Hparam, Hparams, Values, above, at_least, between, one_of
 from domainbed_drm.core.variants import Variant
 from domainbed_drm.networks.backbone import IMAGE_SIZE, check_backbone_name, refuse_contradictions
 from domainbed_drm.runtime.copying import copy_of
@@ -138,7 +138,7 @@ class Algorithm(Trainable):
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         super().__init__()
-        self.hparams: Hparams = defaults_of(type(self)) | dict(hparams)
+        self.hparams: Hparams = Values(type(self), hparams)
 
     def eval_batch_size(self, proposed: int) -> int:
         """Override it where a prediction depends on the rest of its batch."""

@@ -11,7 +11,7 @@ import torch
 
 from domainbed_drm.algorithms.base import OPTIMIZERS, Algorithm, Trainable
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.core.hparams import Hparams, declared_hparams
+from domainbed_drm.core.hparams import Hparams, Values, declared_hparams
 from domainbed_drm.runtime.module_state import stateful_attributes
 from domainbed_drm.runtime.run_view import RunView
 
@@ -26,9 +26,8 @@ class Blueprint:
     total_steps: int
 
     def build(self, device: torch.device | str = "cpu", output_dir: Path = Path()) -> RunView:
-        algorithm = trainable(self.cls)(
-            self.input_shape, self.num_classes, self.num_domains, copy.deepcopy(self.hparams)
-        )
+        hparams = Values(self.cls, copy.deepcopy(self.hparams))
+        algorithm = trainable(self.cls)(self.input_shape, self.num_classes, self.num_domains, hparams)
         run = RunView(algorithm.to(device), self.total_steps, output_dir=output_dir)
         if takes_setup(type(algorithm)):
             algorithm.setup(run)

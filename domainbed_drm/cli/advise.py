@@ -10,7 +10,7 @@ from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.options import JSON, PATH, options_of, whole
 from domainbed_drm.core.plugins import load_plugins
 from domainbed_drm.core.registry import dataset_info
-from domainbed_drm.core.spec import RUN_OPTIONS
+from domainbed_drm.core.spec import DATASET_HELP, RUN_OPTIONS
 from domainbed_drm.results.advice import advice, evidence_in
 from domainbed_drm.results.bootstrap import FEWEST_TRIALS
 from domainbed_drm.results.experiments import group_runs
@@ -20,23 +20,27 @@ from domainbed_drm.sweep.launchers.pooled import PoolOptions
 from domainbed_drm.sweep.settling import sweep_options
 
 FROZEN = {"backbone": "timm/resnet18.a1_in1k", "freeze_backbone": True}
-_PASSED_ON = ("data_dir", "cache_dir", "device", "plugin")
+_PASSED_ON = ("dataset_options", "data_dir", "cache_dir", "device", "plugin")
 
 
 def advise(argv: Sequence[str]) -> int:
     parser = Parser("python -m domainbed_drm advise", __doc__)
     add = parser.add_argument
-    add("--dataset", required=True, metavar="NAME", help="a name, folder:PATH or manifest:FILE")
+    add("--dataset", required=True, metavar="NAME", help=DATASET_HELP)
     add("--output_dir", type=PATH, default="advise_output", metavar="DIR", help="for the runs (default: advise_output)")
     add("--n_trials", type=whole(FEWEST_TRIALS), default=5, help="default: 5")
     add("--steps", type=whole(1), default=1001, help="default: 1,001")
-    add("--hparams", type=JSON, help="by default an MLP for small images, and a frozen ResNet-18 for large ones")
+    add(
+        "--hparams",
+        type=JSON,
+        help="by default an MLP for tables and small images, and a frozen ResNet-18 for large ones",
+    )
     parser.add_run_options(*_PASSED_ON)
     parser.add_options({"workers": options_of(PoolOptions)["workers"]})
     given = vars(parser.read(argv))
     load_plugins(given["plugin"] or ())
     reference, hparams = given.pop("dataset"), given.pop("hparams") or {}
-    info = dataset_info(reference)
+    info = dataset_info(reference, given["dataset_options"])
     if len(info.domains) < 3:
         raise InputError(f"DRM needs two source domains beside the held-out one, and {info.name} has two in all")
     if not hparams.keys() & {"backbone", "resnet18", "resnet50_augmix"}:

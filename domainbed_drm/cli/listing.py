@@ -26,16 +26,16 @@ def list_entries(argv: Sequence[str]) -> int:
     parser = Parser("python -m domainbed_drm list", __doc__)
     parser.add_argument("what", nargs="?", metavar="KIND_OR_NAME", help=f"{', '.join(REGISTRIES)}, or one entry's name")
     parser.add_argument("--dataset", metavar="NAME", help="show an algorithm's search space on this dataset")
-    parser.add_run_options("plugin")
+    parser.add_run_options("dataset_options", "plugin")
     options = parser.read(argv)
     load_plugins(options.plugin or ())
     what = options.what
     if what is None or what in REGISTRIES:
         print("\n\n".join(_kind(kind) for kind in REGISTRIES if what == kind or (not what and any(REGISTRIES[kind]))))
     elif what in DATASETS or is_own_data(what):
-        print(_dataset(what))
+        print(_dataset(what, options.dataset_options))
     elif what in ALGORITHMS or ":" in what:
-        print(_algorithm(what, options.dataset))
+        print(_algorithm(what, options.dataset and dataset_info(options.dataset, options.dataset_options)))
     else:
         entries = [registry[what] for registry in REGISTRIES.values() if what in registry]
         if not entries:
@@ -56,24 +56,21 @@ def _kind(kind: str) -> str:
     return tabulate([[name, _summary(registry[name])] for name in registry], [kind, ""], disable_numparse=True)
 
 
-def _dataset(reference: str) -> str:
-    info = dataset_info(reference)
+def _dataset(reference: str, options: Mapping[str, Any] | None) -> str:
+    info = dataset_info(reference, options)
     lines = [
-        f"{info.name}: {_summary(get_dataset_class(reference)) or 'your own data'}",
+        f"{info.name}: {_summary(get_dataset_class(reference, options)) or 'your own data'}",
         f"Domains: {info.listing}",
-        f"{'Small' if info.small_images else 'Large'} images; {info.steps:,} steps, "
+        f"The search space for {'small' if info.small_images else 'large'} inputs; {info.steps:,} steps, "
         f"with a checkpoint every {info.checkpoint_freq:,}.",
     ]
     return "\n".join(lines + ([_space_table({"": info.hparams})] if info.hparams else []))
 
 
-def _algorithm(name: str, dataset: str | None) -> str:
+def _algorithm(name: str, dataset: DatasetInfo | None) -> str:
     cls = ALGORITHMS[name]
     kinds = {"": DatasetInfo("Debug224", ()), "small images: ": DatasetInfo("Debug28", (), small_images=True)}
-    spaces = {
-        title: space_of(cls, info).entries
-        for title, info in ({"": dataset_info(dataset)} if dataset else kinds).items()
-    }
+    spaces = {title: space_of(cls, info).entries for title, info in ({"": dataset} if dataset else kinds).items()}
     return f"{name}: {_summary(cls)}\n{_space_table(spaces)}\nRanges are those of {_DRAWS:,} draws."
 
 

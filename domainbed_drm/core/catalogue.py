@@ -7,6 +7,8 @@ from typing import NamedTuple
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparam
 
+MAX_DOMAINS = 1000
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -56,6 +58,11 @@ class DatasetInfo:
     sources: Sequence[Host | HubRepository] = ()  # original file names first, since names decide the splits
     terms: str = ""
     official: OfficialMetric | None = None
+    understanding: str = ""  # how the user's own data was read, in words
+
+    def __post_init__(self) -> None:
+        if len(self.domains) > MAX_DOMAINS:
+            raise InputError(f"{self.name} has {len(self.domains):,} domains, and the limit is {MAX_DOMAINS:,}")
 
     @property
     def listing(self) -> str:

@@ -21,13 +21,23 @@ def say(text: str) -> None:
     tqdm.write(text, file=sys.stderr)
 
 
-def progress_bar(total: int, unit: str, title: str = "", *, visible: bool = True) -> "tqdm[Any]":
-    """Where standard error is a log, it is written seldom."""
+def progress_bar(total: int, unit: str, title: str = "", *, visible: bool = True, delay: float = 0.1) -> "tqdm[Any]":
+    """It shows after `delay` seconds. Where standard error is a log, it writes a line now and then."""
     from tqdm import tqdm
 
-    pause = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_LINES
     look: dict[str, Any] = {"unit": unit, "unit_scale": unit == "B", "desc": title, "leave": False, "smoothing": 0}
-    return tqdm(total=total, disable=not visible, delay=pause, mininterval=pause, **look)
+    if not sys.stderr.isatty():
+        look |= {"file": _Lines(), "ncols": 0, "position": 0, "mininterval": _SECONDS_BETWEEN_LINES, "miniters": 1}
+        delay = _SECONDS_BETWEEN_LINES
+    return tqdm(total=total, disable=not visible, delay=delay, **look)
+
+
+class _Lines:
+    """A bar draws over itself, which in a log would make one endless line."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
 
 
 def labelled(record: logging.LogRecord) -> str:

@@ -66,29 +66,36 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def read_text(path: Path, kind: str, max_mb: int) -> str:
-    """A user's text file, with every line ending as `\\n`."""
-    from charset_normalizer import from_bytes
-
+def read_bytes(path: Path, kind: str, max_mb: int) -> bytes:
     try:
         with path.open("rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > max_mb * 2**20
-            data = b"" if too_large else file.read(max_mb * 2**20)
+            if os.fstat(file.fileno()).st_size > max_mb * 2**20:
+                raise InputError(f"the {kind} {path} is larger than the limit of {max_mb:,} MB")
+            return file.read(max_mb * 2**20)
     except OSError as error:
         raise InputError(f"can't read the {kind} {path}: {error.strerror}") from error
-    if too_large:
-        raise InputError(f"the {kind} {path} is larger than the limit of {max_mb} MB")
+
+
+def read_text(path: Path, kind: str, max_mb: int) -> str:
+    """A user's text file, with every line ending as `\\n`."""
+    data = read_bytes(path, kind, max_mb)
+    return data.decode(encoding_of(data, f"{kind} {path}")).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def encoding_of(data: bytes, what: str) -> str:
+    from charset_normalizer import from_bytes
+
     readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    decoded = max(readings, key=_plausibility, default=None)
-    if decoded is None:
-        raise InputError(f"the {kind} {path} isn't text; save it as UTF-8 text, and a spreadsheet as CSV")
-    return str(decoded).replace("\r\n", "\n").replace("\r", "\n")
+    best = max(readings, key=_plausibility, default=None)
+    if best is None:
+        raise InputError(f"the {what} isn't text; save it as UTF-8 text, and a spreadsheet as CSV")
+    return best.encoding.replace("utf_8", "utf_8_sig")
 
 
 def _plausibility(reading: Any) -> tuple[bool, ...]:
     """The library ranks by how much a text looks like prose, which a table or a recipe doesn't."""
-    text = str(reading)
-    return "\0" not in text, "\n" in text or "\r" in text, "utf_8" in reading.could_be_from_charset
+    start = reading.raw[: 2**20].decode(reading.encoding, "ignore")
+    return "\0" not in start, "\n" in start or "\r" in start, "utf_8" in reading.could_be_from_charset
 
 
 def check_writable(folder: Path, kind: str = "output folder") -> None:

@@ -1,14 +1,15 @@
 """Hyperparameters: how they are declared, and how a value is checked."""
 
+import difflib
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.errors import InputError, unknown
 from domainbed_drm.core.seeding import plain
 
 Hparams = dict[str, Any]
@@ -72,6 +73,46 @@ def declared_hparams(cls: type) -> dict[str, Hparam]:
 
 def defaults_of(cls: type) -> Hparams:
     return {name: hparam.default for name, hparam in declared_hparams(cls).items()}
+
+
+class Undeclared(InputError, KeyError):
+    """A method reads a hyperparameter that it doesn't declare, as one does that was pasted from DomainBed."""
+
+    __str__ = InputError.__str__  # a KeyError's would add quotation marks
+
+
+class Values(dict[str, Any]):
+    """The hyperparameters that a method gets. For one that is missing, it says what to add."""
+
+    def __init__(self, cls: type, given: Mapping[str, Any]):
+        super().__init__(defaults_of(cls) | dict(given))
+        self._owner = cls.__name__
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise Undeclared(_how_to_declare(self._owner, name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # a saved file must hold only plain values
+
+
+def unknown_hparam(name: str, known: Collection[str], algorithms: Sequence[type]) -> InputError:
+    """In a class of the user's own, a name that is no near miss was probably never declared."""
+    own = [
+        cls.__name__
+        for cls in algorithms
+        if not cls.__module__.startswith("domainbed_drm.") and ":" not in cls.__name__
+    ]
+    if own and not difflib.get_close_matches(name, known, cutoff=0.8):
+        return Undeclared(_how_to_declare(" or ".join(own), name))
+    whose = f" of {algorithms[0].__name__}" if len(algorithms) == 1 else ""
+    return unknown(f"hyperparameter{whose}", name, known)
+
+
+def _how_to_declare(owner: str, name: str) -> str:
+    return (
+        f"{owner} doesn't declare the hyperparameter {name}. Import Hparam from domainbed_drm, and add this line to "
+        f'the class: HPARAMS = {{"{name}": Hparam(DEFAULT, lambda random_state: DRAW)}}'
+    )
 
 
 def typed_value(name: str, hparam: Hparam, value: Any) -> Any:

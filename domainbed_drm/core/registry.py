@@ -3,7 +3,9 @@
 import os
 import re
 import sys
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from domainbed_drm.core.catalogue import CATALOGUE, DatasetInfo
@@ -94,10 +96,17 @@ ALGORITHMS = Registry(
     },
     sources={"domainbed": "compat.borrowed:borrowed_algorithm"},
 )
+# For each kind of `KIND:PATH`: what opens it, and what makes its class. Both take the reference and its options.
+OWN_DATA = {
+    **dict.fromkeys(
+        ["folder", "manifest"], ("datasets.images.own:open_own", "datasets.images.benchmarks:own_dataset_class")
+    ),
+    **dict.fromkeys(["table", "arrays"], ("datasets.tables.own:open_table", "datasets.tables.dataset:table_class")),
+}
 DATASETS = Registry(
     "dataset",
     {name: f"datasets.{info.module}:{name}" for name, info in CATALOGUE.items()},
-    sources=dict.fromkeys(["folder", "manifest"], "datasets.images.benchmarks:own_dataset_class"),
+    sources={kind: cls for kind, (_, cls) in OWN_DATA.items()},
 )
 HOOKS = Registry(
     "hook",
@@ -230,7 +239,8 @@ def _require(cls: object, decorator: str, *attributes: str) -> None:
 
 
 def is_own_data(reference: str) -> bool:
-    return reference.startswith(("folder:", "manifest:"))
+    kind, colon, _ = reference.partition(":")
+    return bool(colon) and kind in OWN_DATA
 
 
 def absolute_reference(reference: str) -> str:
@@ -239,16 +249,41 @@ def absolute_reference(reference: str) -> str:
     return f"{kind}:{os.path.abspath(os.path.expanduser(path))}" if is_own_data(reference) and path else reference
 
 
-def dataset_info(reference: str) -> DatasetInfo:
-    """The facts of a registered name, of `folder:PATH` or of `manifest:FILE`."""
+def split_reference(reference: str) -> tuple[str, str]:
+    """The kind and the absolute path of the user's own data."""
+    kind, _, path = absolute_reference(reference).partition(":")
+    if not path:
+        raise InputError(f"{reference} needs a path after the colon")
+    return kind, path
+
+
+def dataset_name(reference: str) -> str:
+    """In tables, the user's own data goes by its folder's name or its file's stem."""
+    if not is_own_data(reference):
+        return reference
+    path = Path(split_reference(reference)[1])
+    return unicodedata.normalize("NFC", path.name if path.is_dir() else path.stem)
+
+
+def dataset_class(reference: str, options: Mapping[str, Any] | None = None) -> Any:
+    if is_own_data(reference):
+        return load(OWN_DATA[reference.partition(":")[0]][1])(reference, options)
+    return DATASETS[reference]
+
+
+def dataset_info(reference: str, options: Mapping[str, Any] | None = None) -> DatasetInfo:
+    """The facts of a registered name, or of the user's own data under its `--dataset_options`."""
+    if is_own_data(reference):
+        return load(OWN_DATA[reference.partition(":")[0]][0])(reference, options)[0]
+    if options and reference in DATASETS:
+        raise InputError(f"{reference} takes no --dataset_options; they are for {', '.join(OWN_DATA)}")
     if reference in CATALOGUE:
         return CATALOGUE[reference]
-    if is_own_data(reference):
-        return load("datasets.images.own:open_own")(reference)[0]
     if reference not in DATASETS:
-        if os.sep in reference and os.path.exists(reference):
-            kind = "folder" if os.path.isdir(reference) else "manifest"
-            raise InputError(f"unknown dataset {reference!r}. For your own data, write {kind}:{reference}")
+        if (os.sep in reference or "." in reference) and os.path.exists(reference):
+            kinds = ["folder"] if os.path.isdir(reference) else ["manifest", "table", "arrays"]
+            ways = " or ".join(f"{kind}:{reference}" for kind in kinds)
+            raise InputError(f"unknown dataset {reference!r}. For your own data, write {ways}")
         raise unknown("dataset", reference, DATASETS)
     cls = DATASETS[reference]
     domains = tuple(str(name) for name in cls.ENVIRONMENTS)

@@ -67,14 +67,19 @@ class RunFolder:
         self.checkpoint.unlink(missing_ok=True)
 
     def header(self) -> dict[str, Any] | None:
-        """Which run this is: its `args`, and the `plugins` that it was made with."""
+        """Which run this is: its `args`, and the `plugins` and the copy of the `data` that it was made with."""
         return self._read("run.json")
 
-    def write_header(self, args: dict[str, Any], plugins: dict[str, str]) -> None:
-        self._write("run.json", {"args": args, "plugins": plugins}, durable=True)
+    def write_header(self, args: dict[str, Any], plugins: dict[str, str], data: dict[str, Any] | None = None) -> None:
+        self._write("run.json", {"args": args, "plugins": plugins, "data": data}, durable=True)
 
-    def start_anew(self, args: dict[str, Any], plugins: dict[str, str]) -> None:
-        self.write_header(args, plugins)
+    def data_of_work(self) -> dict[str, Any] | None:
+        """The copy of the data that it was made with, if it has any work to lose or to be mixed with."""
+        has_work = self.is_done() or self.checkpoint.exists()
+        return (self.header() or {}).get("data") if has_work else None
+
+    def start_anew(self, args: dict[str, Any], plugins: dict[str, str], data: dict[str, Any] | None = None) -> None:
+        self.write_header(args, plugins, data)
         self.checkpoint.unlink(missing_ok=True)
         self.results.write_bytes(b"")
         self.err_log.touch()

@@ -7,8 +7,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from domainbed_drm.core.catalogue import DatasetInfo
-from domainbed_drm.core.errors import InputError, unknown
-from domainbed_drm.core.hparams import Hparam, Hparams, checked_value, declared_hparams, typed_value
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.hparams import Hparam, Hparams, checked_value, declared_hparams, typed_value, unknown_hparam
 from domainbed_drm.core.ranges import Range
 from domainbed_drm.core.registry import ALGORITHMS, dataset_info
 from domainbed_drm.core.seeding import plain, seed_hash
@@ -37,7 +37,7 @@ class SearchSpace:
         self.overrides: Hparams = {}
         for name, value in overrides.items():
             if name not in self.entries:
-                raise unknown(f"hyperparameter of {cls.__name__}", name, self.entries)
+                raise unknown_hparam(name, self.entries, [cls])
             hparam = self.entries[name]
             value = checked_value(name, hparam, typed_value(name, hparam, value))
             if hparam.draw or hparam.candidates or value != hparam.default:  # else it changes nothing, not even an id
@@ -47,7 +47,7 @@ class SearchSpace:
         """Draw these hyperparameters from the user's ranges."""
         for name, written in search.items():
             if name not in self.entries:
-                raise unknown(f"hyperparameter of {self.cls.__name__}", name, self.entries)
+                raise unknown_hparam(name, self.entries, [self.cls])
             self.ranges[name] = Range.read(name, self.entries[name], written)
 
     def declare(self, frozen: bool) -> dict[str, Hparam]:

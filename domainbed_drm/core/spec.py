@@ -45,6 +45,8 @@ _GIGABYTES = Value(float, "a number of gigabytes, 0 or more", lambda value: 0 <=
 _SECONDS = Value(float, "a number of seconds, 0 or more", lambda value: 0 <= value < math.inf, "S")
 _DEVICE = matching(r"auto|cpu|cuda(:\d+)?", "auto, cpu, cuda or cuda:N", "DEVICE")
 _SEARCH = """ranges to draw hyperparameters from, as in {"lr": {"log_uniform": [1e-5, 1e-3]}}"""
+DATASET_HELP = "a name, folder:PATH, manifest:FILE, table:FILE or arrays:FILE.npz"
+_DATASET_OPTIONS = """how to read your own data, as in {"label": "disease", "domain": "hospital"}"""
 _PLUGIN = Value(str, "a file or a module", bool, "FILE_OR_MODULE")
 
 
@@ -52,7 +54,8 @@ _PLUGIN = Value(str, "a file or a module", bool, "FILE_OR_MODULE")
 class RunSpec:
     PROGRAM: ClassVar[tuple[str, ...]] = ("domainbed_drm.train",)
 
-    dataset: str = option("ColoredDigits", NAME, "a name, folder:PATH or manifest:FILE", Affects.PLACE)
+    dataset: str = option("ColoredDigits", NAME, DATASET_HELP, Affects.PLACE)
+    dataset_options: Mapping[str, Any] = option({}, JSON, _DATASET_OPTIONS)
     algorithm: str = option("ERM", NAME, "the method to train", Affects.PLACE)
     test_envs: tuple[int, ...] = option((0,), _DOMAINS, "the held-out domains, by index", Affects.PLACE)
     hparams: Mapping[str, Any] = option({}, JSON, "hyperparameters to fix, as a JSON object", Affects.NUMBERS)
@@ -98,7 +101,7 @@ class RunSpec:
 
     @property
     def info(self) -> DatasetInfo:
-        return dataset_info(self.dataset)
+        return dataset_info(self.dataset, self.dataset_options)
 
     @property
     def sources(self) -> list[int]:
@@ -106,10 +109,7 @@ class RunSpec:
 
     @property
     def cache_path(self) -> Path:
-        from platformdirs import user_cache_dir
-
-        chosen = self.cache_dir or os.environ.get("DOMAINBED_DRM_CACHE")
-        return Path(chosen or user_cache_dir("domainbed_drm")).expanduser()
+        return cache_path(self.cache_dir)
 
     @property
     def start_seed(self) -> int:
@@ -202,6 +202,12 @@ class RunSpec:
 
 
 RUN_OPTIONS = options_of(RunSpec)
+
+
+def cache_path(given: str | None) -> Path:
+    from platformdirs import user_cache_dir
+
+    return Path(given or os.environ.get("DOMAINBED_DRM_CACHE") or user_cache_dir("domainbed_drm")).expanduser()
 
 
 @kept_warm

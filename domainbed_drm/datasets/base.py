@@ -1,7 +1,8 @@
 """What a dataset is, and what each of its domains is."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,13 @@ from domainbed_drm.core.hparams import Hparam
 from domainbed_drm.runtime.randomness import side_stream
 
 Batch = tuple[Tensor, Tensor]
+
+
+class DataCopy(NamedTuple):
+    """What tells one copy of a dataset from another. Records hold it as `data`."""
+
+    digest: str
+    differences: Sequence[str] = ()  # from the published counts
 
 
 class MultipleDomainDataset:
@@ -38,11 +46,29 @@ class MultipleDomainDataset:
             cls.HPARAMS = dict(info.hparams)
             cls.N_STEPS, cls.CHECKPOINT_FREQ = info.steps, info.checkpoint_freq
 
+    @classmethod
+    def identify_copy(cls, root: str, cache_dir: Path) -> DataCopy | None:
+        """Of the data as it is on disk now. None if the code alone decides the data."""
+        return None
+
+    @classmethod
+    def find_leaks(cls, root: str, cache_dir: Path) -> list[str]:
+        """A sentence on each thing that would make a held-out domain's score too good."""
+        return []
+
     def __getitem__(self, index: int) -> Any:
         return self.datasets[index]
 
     def __len__(self) -> int:
         return len(self.datasets)
+
+
+class FittedDataset(MultipleDomainDataset):
+    """Its inputs are prepared in a way that is learnt, and a run lets it learn from the training samples alone."""
+
+    def fit_inputs(self, training: Mapping[int, np.ndarray]) -> Any:
+        """`training` has the samples of each source. Returns a dataclass of what was learnt, for the model's file."""
+        raise NotImplementedError
 
 
 class Domain(Dataset[Any]):

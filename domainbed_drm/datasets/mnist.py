@@ -14,8 +14,9 @@ from PIL import Image
 from torch import Tensor
 
 from domainbed_drm.core.errors import InputError, log
+from domainbed_drm.core.files import digest_of
 from domainbed_drm.core.warm import kept_warm
-from domainbed_drm.datasets.base import MultipleDomainDataset, TensorDomain
+from domainbed_drm.datasets.base import DataCopy, MultipleDomainDataset, TensorDomain
 from domainbed_drm.datasets.images.layouts import MissingData
 
 # Each file's shape, and the CRC-32 of its unzipped bytes.
@@ -25,6 +26,7 @@ MNIST_FILES = {
     "t10k-images-idx3-ubyte": ((10000, 28, 28), 0x91373BDF),
     "t10k-labels-idx1-ubyte": ((10000,), 0x4AB9EFF9),
 }
+IMAGES = 70000
 LABEL_NOISE = 0.25
 COLOUR_NOISE = (0.1, 0.2, 0.9)
 
@@ -39,9 +41,9 @@ def read_mnist(root: str) -> tuple[Tensor, Tensor]:
             raise InputError(f"{folder} is damaged (its images and labels differ in number)")
     except InputError as error:
         expected = f"MNIST is expected in {folder} as {', '.join(MNIST_FILES)}, zipped (.gz) or not"
-        raise MissingData(f"{error}. {expected}", "MNIST", root) from error
+        raise MissingData(f"{error}. {expected}", "MNIST", root, "MNIST/raw") from error
     images, digits = np.concatenate(arrays[0::2]), np.concatenate(arrays[1::2])
-    if len(images) != 70000:
+    if len(images) != IMAGES:
         log.warning("%s has %d of MNIST's 70,000 images, so results aren't comparable", folder, len(images))
     return torch.from_numpy(images), torch.from_numpy(digits).long()
 
@@ -90,7 +92,20 @@ def coloured(images: Tensor, digits: Tensor, colour_noise: float) -> TensorDomai
     return TensorDomain(images[:, None] * lit[:, :, None, None], labels.long())
 
 
-class ColoredMNIST(MultipleDomainDataset, catalogued=True):
+@kept_warm
+def _identify(root: str) -> DataCopy:
+    images, digits = (tensor.numpy() for tensor in read_mnist(root))
+    differences = [f"{len(images):,} images (published: {IMAGES:,})"] * (len(images) != IMAGES)
+    return DataCopy(digest_of([zlib.crc32(images.data), zlib.crc32(digits.data)]), differences)
+
+
+class _FromMNIST(MultipleDomainDataset):
+    @classmethod
+    def identify_copy(cls, root: str, cache_dir: Path) -> DataCopy:
+        return _identify(root)
+
+
+class ColoredMNIST(_FromMNIST, catalogued=True):
     """Is the digit below 5? Colour predicts the label better than shape, but not alike in every domain."""
 
     input_shape, num_classes, classes = (2, 28, 28), 2, ("5-9", "0-4")
@@ -100,7 +115,7 @@ class ColoredMNIST(MultipleDomainDataset, catalogued=True):
         self.datasets = [coloured(*hand, noise) for hand, noise in zip(hands, COLOUR_NOISE, strict=True)]
 
 
-class RotatedMNIST(MultipleDomainDataset, catalogued=True):
+class RotatedMNIST(_FromMNIST, catalogued=True):
     """Digits turned by a different angle in each domain."""
 
     input_shape, num_classes = (1, 28, 28), 10

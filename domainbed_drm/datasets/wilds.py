@@ -78,7 +78,7 @@ def list_wilds(name: str, data_dir: str) -> ImageIndex:
     for entry in needed:
         if not os.path.exists(os.path.join(root, entry)):
             expected = f"{name} is expected in {root} as {', '.join(needed)}"
-            raise MissingData(f"{root}/{entry} is missing. {expected}", name, data_dir)
+            raise MissingData(f"{root}/{entry} is missing. {expected}", name, data_dir, LAYOUTS[name].folder)
     try:
         with without_version_check(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")

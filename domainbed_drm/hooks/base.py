@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import nn
 
 from domainbed_drm.algorithms.base import Predictor, Trainable
-from domainbed_drm.core.hparams import Hparam, defaults_of
+from domainbed_drm.core.hparams import Hparam, Values
 from domainbed_drm.core.records import Record
 from domainbed_drm.runtime.run_view import RunView
 
@@ -20,7 +20,7 @@ class Hook(nn.Module):
     def __init__(self, algorithm: Trainable, hparams: Mapping[str, Any]):
         super().__init__()
         vars(self)["algorithm"] = algorithm  # not as a submodule, whose weights would pass for the hook's
-        self.hparams = defaults_of(type(self)) | dict(hparams)
+        self.hparams = Values(type(self), hparams)
 
     def after_step(self, run: RunView) -> None:
         """Called after each training step."""

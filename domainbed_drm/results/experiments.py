@@ -3,9 +3,9 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, product
+from itertools import product
 
 import numpy as np
 
@@ -17,10 +17,10 @@ from domainbed_drm.core.seeding import run_seed
 from domainbed_drm.core.variants import Variant, merge_variants
 from domainbed_drm.results.evaluations import with_evaluations
 from domainbed_drm.results.loading import RunScores
+from domainbed_drm.results.versions import CODE, SWEEP, by_code, by_search_space, with_copies_apart
 from domainbed_drm.results.yardstick import Yardstick
 
 Slot = tuple[tuple[int, ...], int, int]  # held-out domains, trial, draw
-CODE = "code"  # in a setting: the version of its plugins, where the inputs have several
 
 
 @dataclass(eq=False)
@@ -48,6 +48,11 @@ class Experiment:
     def plugins(self) -> set[tuple[str, str]]:
         """The name and the hash of each."""
         return {pair for run in self.runs.values() for pair in run.plugins.items()}
+
+    @cached_property
+    def data_differences(self) -> list[str]:
+        """Of its copy of the dataset from the published one."""
+        return next((run.data["differences"] for run in self.runs.values() if run.data), [])
 
     @cached_property
     def trials(self) -> list[int]:
@@ -95,11 +100,11 @@ def _distinct_descriptions(runs: Iterable[RunScores]) -> list[tuple[Variant, ...
 
 def group_runs(runs: Sequence[RunScores], unrecorded: Sequence[str], include_incomplete: bool) -> list[Experiment]:
     """Experiments in the order of the tables. Warns of every run that is left out."""
-    runs = with_evaluations(runs)
+    runs = with_copies_apart(with_evaluations(runs))
     groups = defaultdict(list)
     for run in runs:
         groups[run.dataset, run.algorithm, run.domains, json.dumps(run.setting, sort_keys=True)].append(run)
-    versions = [version for group in groups.values() for version in _by_code(group)]
+    versions = [version for group in groups.values() for code in by_code(group) for version in by_search_space(code)]
     experiments = [e for version in versions for e in _experiments_of(version, include_incomplete)]
     _label(experiments)
     if edited := edited_plugins(experiments):
@@ -137,7 +142,7 @@ def baseline_of(experiment: Experiment, group: Sequence[Experiment], name: str) 
         return experiment
     comparable = []
     for other in named:
-        if all(key == CODE or hparam_name(key) for key in differing_keys([experiment.setting, other.setting])):
+        if all(key in (CODE, SWEEP) or hparam_name(key) for key in differing_keys([experiment.setting, other.setting])):
             comparable.append(other)
     if experiment in named:  # an ablation of the baseline itself is set against its plainest row
         return min(comparable, key=lambda other: len(other.setting))
@@ -162,28 +167,6 @@ def shared_differences(one: Experiment, other: Experiment) -> list[str]:
     """The hyperparameters that both have, and set differently."""
     shared = {hparam_key(name): name for name in one.hparam_names & other.hparam_names}
     return [shared[key] for key in differing_keys([one.setting, other.setting]) if key in shared]
-
-
-def _by_code(runs: list[RunScores]) -> list[list[RunScores]]:
-    """Apart by the version of their plugins. A run with a further plugin, such as a hook's, joins those without it."""
-    distinct = {frozenset(run.plugins.items()) for run in runs}
-    if len(distinct) == 1:
-        return [runs]
-    digests_of = defaultdict(set)
-    for name, digest in chain.from_iterable(distinct):
-        digests_of[name].add(digest)
-    # A plugin's algorithm is in the fewest files that any run had, though they may have been renamed since.
-    file_sets = sorted({tuple(sorted(digest for _, digest in own)) for own in distinct}, key=lambda s: (len(s), s))
-    if runs[0].algorithm in ALGORITHMS.builtins:
-        file_sets = [()]
-    versions = defaultdict(list)
-    for run in runs:
-        own = next(files for files in file_sets if set(files) <= set(run.plugins.values()))
-        edited = [digest for name, digest in run.plugins.items() if len(digests_of[name]) > 1]
-        versions["+".join(digest[:6] for digest in sorted({*own, *edited})) or "none"].append(run)
-    if len(versions) == 1:
-        return [runs]
-    return [[replace(run, setting=run.setting | {CODE: code}) for run in own] for code, own in versions.items()]
 
 
 def _precedence(run: RunScores) -> tuple[object, ...]:

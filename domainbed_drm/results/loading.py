@@ -13,7 +13,8 @@ import numpy as np
 
 from domainbed_drm.core.catalogue import CATALOGUE
 from domainbed_drm.core.errors import InputError, describe, log
-from domainbed_drm.core.identity import Setting, add_ons_of, hparam_key, identity_of, setting_of
+from domainbed_drm.core.identity import Setting, add_ons_of, identity_of, setting_of
+from domainbed_drm.core.lazy import load
 from domainbed_drm.core.metrics import ACCURACY, MetricInfo
 from domainbed_drm.core.records import EVALUATIONS, RESULTS, Record, StoredRun, accuracy_key, outcome_of, recorded_steps
 from domainbed_drm.core.registry import METRICS
@@ -53,6 +54,8 @@ class RunScores:
     single_source: bool
     details: Details
     plugins: Mapping[str, str]  # each one's hash
+    data: Mapping[str, Any]  # which copy of the dataset it was made with, if that is recorded
+    recorded_dir: str  # its folder when it was made
     outcome: list[Any]
     start: int | None  # a checksum of the first weights, in a sweep that shares them
     evaluation: Record | None  # where this is no run, but a later scoring of one: what it scored
@@ -102,16 +105,23 @@ def load_runs(
     """The runs and evaluations in these folders or packs, and the paths of those that have no record."""
     runs: list[RunScores] = []
     unrecorded: list[str] = []
+    foreign: list[str] = []
     reading = _Reading(details, metric, select_by)
     for root in dict.fromkeys(Path(given) for given in inputs):
         before = len(runs)
         for stored in stored_runs(root):
-            if found := _attempts(stored, reading):
+            parts = [stored]
+            if stored.records and "format_version" not in stored.records[0]:
+                parts = load("compat.records:in_our_format")(stored)
+                foreign.append(stored.path)
+            if found := [run for part in parts for run in _attempts(part, reading)]:
                 runs += found
             elif Path(stored.path).parent.name != EVALUATIONS:  # a table's notes say what is unscored
                 unrecorded.append(stored.path)
         if len(runs) == before:
             raise InputError(f"the input {root} has no records: no {RESULTS} with any, in it or in its subfolders")
+    if foreign:
+        load("compat.records:warn_of_unread")(foreign)
     for dataset, digests in reading.groups.items():
         if len(digests) > 1:
             raise InputError(f"the groups of {dataset} differ between these records, so worst_group can't be compared")
@@ -161,7 +171,7 @@ def _scores(stored: StoredRun, records: list[Record], attempt: int, is_shared: b
 
     setting = setting_of(args) | ({"data": args["dataset_digest"][:8]} if args.get("dataset_digest") else {})
     if "format_version" not in last:
-        setting |= _later_domainbed_defaults(last)
+        setting |= load("compat.records:edited_defaults")(last)
     reached_end = not setting["steps"] or last["step"] >= setting["steps"] - 1
     is_cut = stored.done and not is_shared and _lacks_records(records)
     if is_cut:
@@ -192,6 +202,8 @@ def _scores(stored: StoredRun, records: list[Record], attempt: int, is_shared: b
         single_source=bool(args.get("single_source")),
         details=Details.of(records, len(domains)) if reading.details else NO_DETAILS,
         plugins=last.get("plugins") or {},
+        data=(last.get("data") or {}) if "format_version" in last else {},
+        recorded_dir=str(args.get("output_dir") or ""),
         outcome=outcome_of(last),
         start=last.get("start"),
         evaluation=last.get("evaluation") if last.get("format_version", 1) > 1 else None,
@@ -218,18 +230,10 @@ def _domains(record: Record) -> tuple[str, ...]:
     if record.get("domains"):
         return tuple(map(str, record["domains"]))
     count = 0
-    while accuracy_key(count, "out") in record:
+    while accuracy_key(count, "out") in record or accuracy_key(count, "in") in record:  # a fork may skip either
         count += 1
     info = CATALOGUE.get(record["args"]["dataset"])
     return info.domains if info and len(info.domains) == count else tuple(f"env{i}" for i in range(count))
-
-
-def _later_domainbed_defaults(record: Record) -> Setting:
-    """DomainBed changed its default backbone in 2024, and no flag of a run shows it."""
-    info = CATALOGUE.get(record["args"]["dataset"])
-    hparams = {} if info and info.small_images else record.get("hparams") or {}
-    later = {"resnet50_augmix": True, "freeze_bn": False}
-    return {hparam_key(name): value for name, value in later.items() if hparams.get(name) is value}
 
 
 def _lost_its_loss(records: list[Record]) -> bool:

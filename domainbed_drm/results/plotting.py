@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
-from domainbed_drm.core.errors import log
 from domainbed_drm.core.files import atomic_writer
 from domainbed_drm.results.escaping import one_line
+from domainbed_drm.results.fonts import family_of, fonts_for
 
 # Okabe and Ito's palette. Lines also differ in marker and dash, so that no figure rests on colour alone.
 BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -38,12 +39,13 @@ class Drawing:
     def image(self, format: str) -> bytes:
         if format not in self._images:
             buffer = io.BytesIO()
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
+            for text in self.figure.findobj(Text):
+                if not text.get_text().isascii() and len(files := fonts_for(text.get_text())) > 1:
+                    text.set_fontfamily(list(map(family_of, files)))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Glyph .* missing from")  # fonts_for has said so, once
                 undated = {"CreationDate": None} if format == "pdf" else None
                 self.figure.savefig(buffer, format=format, dpi=130, metadata=undated, bbox_inches="tight")
-            if any("missing from" in str(warning.message) for warning in caught):
-                log.warning("some names have characters that the figures' font lacks; they are drawn as boxes")
             self._images[format] = buffer.getvalue()
         return self._images[format]
 

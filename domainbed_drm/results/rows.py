@@ -13,8 +13,9 @@ from domainbed_drm.core.identity import describe_setting, differing_keys, hparam
 from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.variants import Variant
 from domainbed_drm.results.experiments import Experiment, edited_plugins
-from domainbed_drm.results.loading import IN, RunScores
+from domainbed_drm.results.loading import IN, OUT, RunScores
 from domainbed_drm.results.selection import ByTrial, select, winners
+from domainbed_drm.results.versions import COPY
 
 PRINTED_NAMES = {"DRM_CORAL": "DRM+CORAL", "DRM_MIRO": "DRM+MIRO", "ERM_Gray": "ERM (gray)"}
 TRANSDUCTIVE_MARK = "*"
@@ -107,10 +108,29 @@ def setting_notes(experiments: Sequence[Experiment]) -> list[str]:
         notes.append(f"Rows differ: {'; '.join(groups)}.")
     if edited := edited_plugins(experiments):
         notes.append(f"Rows differ in their version of the plugin {abridged(edited)}.")
-    return notes + unequal_search_notes(experiments) + frozen_notes(experiments)
+    return notes + fairness_notes(experiments) + frozen_notes(experiments)
 
 
-def unequal_search_notes(experiments: Sequence[Experiment]) -> list[str]:
+def fairness_notes(experiments: Sequence[Experiment]) -> list[str]:
+    """What makes these rows of one dataset unfit to compare, with each other or with published ones."""
+    notes = _unequal_search_notes(experiments)
+    dataset, names_with = experiments[0].dataset, defaultdict(list)
+    for experiment in experiments:
+        names_with[abridged(experiment.data_differences, 8)].append(experiment.labelled_algorithm)
+    for differences, names in names_with.items():
+        whose = "this copy" if len(names) == len(experiments) else f"the copy of {', '.join(names)}"
+        notes += [f"Not the published {dataset}: {whose} has {differences}."] * bool(differences)
+    if len({(e.setting.get(COPY), e.setting.get("data")) for e in experiments}) > 1:
+        notes.append(f"The rows are from different copies of {dataset}, and can't be compared.")
+    return notes
+
+
+def dataset_title(experiments: Sequence[Experiment]) -> str:
+    is_altered = any(experiment.data_differences for experiment in experiments)
+    return experiments[0].dataset + " (not the published copy)" * is_altered
+
+
+def _unequal_search_notes(experiments: Sequence[Experiment]) -> list[str]:
     names_with: dict[int, list[str]] = defaultdict(list)
     for experiment in experiments:
         names_with[len(experiment.draws)].append(experiment.labelled_algorithm)
@@ -181,6 +201,13 @@ def unscored_notes(experiment: Experiment, rule: str, held_out: Iterable[tuple[i
     """Of the runs that selection can't weigh, and the selected models that have no score to show."""
     yardstick = experiment.yardstick
     notes: list[str] = []
+    singles = [run for run in experiment.runs.values() if len(run.test_envs) == 1]
+    if rule == "oracle" and any(
+        np.isnan(run.scores[0, :, run.test_envs[0], OUT]).all() for run in singles if yardstick.is_usual
+    ):
+        notes.append(
+            f"The oracle needs the held-out domain's out split, which runs on {experiment.dataset} didn't score."
+        )
     has_gaps = rule == "leave_one_out" and any(map(_skipped_tests, experiment.runs.values()))
     if yardstick.is_usual and not has_gaps and not any(variant.afterwards for variant in experiment.described.values()):
         return notes

@@ -15,6 +15,10 @@ class Unreadable(Exception):
     pass
 
 
+class Damaged(Unreadable):
+    pass
+
+
 def save_tensors(path: Path, content: dict[str, Any]) -> None:
     buffer = io.BytesIO()  # torch's own writer would hide a full disk behind "unexpected pos"
     torch.save({"format_version": FORMAT_VERSION} | content, buffer)
@@ -29,7 +33,7 @@ def load_tensors(path: Path) -> dict[str, Any]:
     except Exception as error:
         raise Unreadable("it is not a whole torch file") from error
     if not intact:
-        raise Unreadable("a checksum is wrong")
+        raise Damaged("a checksum is wrong")
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:

@@ -28,7 +28,8 @@ from domainbed_drm.sweep.models import SweepModels, Winner, best_model_of, winne
 MACHINE_OPTIONS = ("data_dir", "cache_dir", "image_cache_gb", "device", "loader_workers", "plugin")
 _FROM_THE_RUN = [
     *(name for name, declared in RUN_OPTIONS.items() if declared.affects is Affects.PLACE),
-    *("steps", "holdout_fraction", "uda_holdout_fraction", "task", "precision", "shared_start", "data_dir"),
+    *("steps", "holdout_fraction", "uda_holdout_fraction", "task", "precision", "shared_start"),
+    *("data_dir", "dataset_options"),
 ]
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_drm.core.catalogue import DatasetInfo
-from domainbed_drm.core.errors import InputError, log, unknown
+from domainbed_drm.core.errors import InputError, log
 from domainbed_drm.core.files import digest_of
+from domainbed_drm.core.hparams import unknown_hparam
 from domainbed_drm.core.identity import identity_of
-from domainbed_drm.core.registry import absolute_reference, dataset_info, is_own_data
+from domainbed_drm.core.registry import ALGORITHMS, absolute_reference, is_own_data
 from domainbed_drm.core.run_folder import RunFolder
 from domainbed_drm.core.scoring_spec import ScoringSpec
 from domainbed_drm.core.seeding import run_seed
@@ -90,7 +91,7 @@ def make_jobs(options: SweepOptions, *, skip_missing_data: bool = False) -> list
 
     placed = {}  # by id, since two values of a grid may mean the same
     for (dataset, algorithm), names in declared.items():
-        info = dataset_info(dataset)
+        info = _run_on(options, dataset).info
         held_out = list(_held_out(info, options))
         for shared in _shared_specs(options, dataset, algorithm, names, widest=max(held_out, key=len)):
             space, identity = shared.space(), identity_of(shared.args())
@@ -106,13 +107,14 @@ def make_jobs(options: SweepOptions, *, skip_missing_data: bool = False) -> list
 
 def _declared_hparams(options: SweepOptions, datasets: Iterable[str]) -> dict[tuple[str, str], Collection[str]]:
     """By dataset and algorithm. Each name that the options give must belong to some algorithm."""
-    plain = replace(options.run, hparams={}, search={})
     declared: dict[tuple[str, str], Collection[str]] = {}
     for dataset, algorithm in product(datasets, options.algorithms):
-        declared[dataset, algorithm] = replace(plain, dataset=dataset, algorithm=algorithm).space().entries
+        plain = replace(_run_on(options, dataset), algorithm=algorithm, hparams={}, search={})
+        declared[dataset, algorithm] = plain.space().entries
     for name in (*options.run.hparams, *options.run.search, *options.grid):
         if declared and not any(name in names for names in declared.values()):
-            raise unknown("hyperparameter", name, (known for names in declared.values() for known in names))
+            known = [known for names in declared.values() for known in names]
+            raise unknown_hparam(name, known, [ALGORITHMS[algorithm] for algorithm in options.algorithms])
     return declared
 
 
@@ -120,13 +122,19 @@ def _shared_specs(
     options: SweepOptions, dataset: str, algorithm: str, names: Collection[str], widest: tuple[int, ...]
 ) -> Iterator[RunSpec]:
     """One for each point of the grid. An algorithm takes only the hyperparameters that it has."""
-    run = options.run
+    run = _run_on(options, dataset)
     fixed, search, grid = (_only(names, given) for given in (run.hparams, run.search, options.grid))
     paths = {name: getattr(run, name) for name in ("data_dir", "output_dir", "cache_dir")}
     run = replace(run, **{name: path and os.path.abspath(path) for name, path in paths.items()})
-    run = replace(run, dataset=dataset, algorithm=algorithm, search=search, test_envs=widest)
+    run = replace(run, algorithm=algorithm, search=search, test_envs=widest)
     for values in product(*grid.values()):
         yield replace(run, hparams=fixed | dict(zip(grid, values, strict=True))).resolved()
+
+
+def _run_on(options: SweepOptions, dataset: str) -> RunSpec:
+    """Where a sweep has both, the dataset options are for the user's own data and pass the others by."""
+    passes_by = not is_own_data(dataset) and any(map(is_own_data, options.datasets))
+    return replace(options.run, dataset=dataset, dataset_options={} if passes_by else options.run.dataset_options)
 
 
 def _only(names: Collection[str], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,9 +147,9 @@ def _distinct_datasets(options: SweepOptions, skip_missing_data: bool) -> list[s
         if skip_missing_data and is_own_data(reference) and not os.path.exists(reference.partition(":")[2]):
             log.warning("%s doesn't exist, so its domains are unknown and its jobs aren't listed", reference)
             continue
-        info = dataset_info(reference)
+        info = _run_on(options, reference).info
         other = by_name.setdefault(info.name, reference)
-        if dataset_info(other).digest != info.digest:
+        if _run_on(options, other).info.digest != info.digest:
             raise InputError(f"two different datasets are named {info.name!r}: {other} and {reference}; rename one")
     return list(by_name.values())
 
@@ -163,7 +171,7 @@ def _has_pairs(info: DatasetInfo, options: SweepOptions) -> bool:
 
 def _count_in_a_draw(options: SweepOptions, dataset: str, names: Collection[str]) -> int:
     """Without listing them, since they may be far too many."""
-    info = dataset_info(dataset)
+    info = _run_on(options, dataset).info
     total = len(info.domains)
     singles = len(set(options.test_envs)) or total
     pairs = math.comb(total, 2) - math.comb(max(0, total - singles), 2) if _has_pairs(info, options) else 0

@@ -17,7 +17,7 @@ from domainbed_drm.core.registry import LAUNCHERS
 from domainbed_drm.sweep.jobs import Job, distinct_specs, make_jobs
 from domainbed_drm.sweep.launchers.base import Launcher
 from domainbed_drm.sweep.options import SweepOptions
-from domainbed_drm.sweep.preflight import Preflight, refuse_renamed_data, warn_of_finished_runs
+from domainbed_drm.sweep.preflight import Preflight, refuse_other_copies, refuse_renamed_data, warn_of_finished_runs
 from domainbed_drm.sweep.state import State, SweepFolder
 from domainbed_drm.sweep.status import states_text
 
@@ -108,6 +108,7 @@ class Launch:
     def _make_jobs(self) -> list[Job]:
         jobs = make_jobs(self.options, skip_missing_data=self.options.dry_run)
         refuse_renamed_data(self.sweep, jobs)
+        refuse_other_copies(self.sweep, jobs)
         return jobs
 
     def _preflight(self) -> str:

@@ -24,6 +24,13 @@ class MemoryShare(NamedTuple):
     share: float
 
 
+class Pulse(NamedTuple):
+    """A job's sign of life."""
+
+    longest_pause: float  # in seconds, between its looks at whether it should stop
+    is_saving: bool
+
+
 class End(Enum):
     DONE = auto()
     STOPPED = auto()

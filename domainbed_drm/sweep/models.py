@@ -8,6 +8,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
+from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.selection import best_steps
 from domainbed_drm.core.variants import Family
 from domainbed_drm.results.experiments import Experiment, group_runs
@@ -38,6 +39,9 @@ class Winner(NamedTuple):
 class SweepModels:
     def __init__(self, sweep: SweepFolder):
         loaded, unrecorded = load_runs([sweep.path], details=True)
+        depth = len(sweep.path.parts) + 1
+        if nested := [run.path for run in loaded if run.evaluation is None and len(Path(run.path).parts) > depth]:
+            raise InputError(f"{sweep.path} is no sweep, but holds some. Name one, such as {Path(nested[0]).parent}")
         self.experiments = group_runs(loaded, unrecorded, include_incomplete=False)
         self.runs = [run for run in loaded if run.finished and run.evaluation is None]
         self.files: dict[ModelId, list[Path]] = defaultdict(list)

@@ -6,7 +6,7 @@ from typing import Any
 
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.options import JSON, NAME, PATH, SWITCH, Affects, Several, Value, choice, option, whole
-from domainbed_drm.core.spec import RUN_OPTIONS, RunSpec
+from domainbed_drm.core.spec import DATASET_HELP, RUN_OPTIONS, RunSpec
 
 _NAMES = Several(NAME, may_be_empty=False)
 # Those of a run's options that all runs of a sweep share. The sweep sets the others, or declares them itself.
@@ -24,7 +24,7 @@ class SweepOptions:
     run: RunSpec
     names_jobs: bool = True  # whether datasets or algorithms were given
     output_dir: str = option("", PATH, "the sweep's folder")
-    datasets: Sequence[str] = option(("ColoredDigits",), _NAMES, "names, folder:PATH or manifest:FILE")
+    datasets: Sequence[str] = option(("ColoredDigits",), _NAMES, f"each {DATASET_HELP}")
     algorithms: Sequence[str] = option(("ERM", "IRM", "CORAL", "DRM"), _NAMES, "the methods to train")
     n_hparams: int = option(20, whole(1), "draws of hyperparameters; draw 0 is the defaults")
     n_hparams_from: int = option(0, whole(0), "the first draw")

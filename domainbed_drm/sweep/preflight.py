@@ -22,9 +22,20 @@ def refuse_renamed_data(sweep: SweepFolder, jobs: Sequence[Job]) -> None:
     for name, shared in {job.dataset: job.shared for job in jobs}.items():
         if earlier.get(name, shared.info.digest) != shared.info.digest:
             raise InputError(
-                f"{sweep.path} holds runs on a different dataset named {name!r}: its images, classes or domains "
+                f"{sweep.path} holds runs on a different dataset named {name!r}: its samples, classes or domains "
                 f"aren't those of {shared.dataset}. Choose another --output_dir"
             )
+
+
+def refuse_other_copies(sweep: SweepFolder, jobs: Sequence[Job]) -> None:
+    """Each of the sweep's runs was checked in this way, so one of them speaks for all."""
+    planned = sweep.planned_jobs()
+    for name, shared in {job.dataset: job.shared for job in jobs}.items():
+        recorded = (sweep.run(job.id).data_of_work() for job in planned.values() if job.dataset == name)
+        if earlier := next(filter(None, recorded), None):
+            from domainbed_drm.training.data import refuse_other_copy
+
+            refuse_other_copy(shared, earlier, f"the sweep in {sweep.path}")
 
 
 def warn_of_finished_runs(finished: Sequence[Job]) -> None:

@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,7 +27,7 @@ from domainbed_drm.core.scoring_spec import ScoringSpec
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.core.warm import keep_warm
 from domainbed_drm.runtime import device
-from domainbed_drm.sweep.messages import Assignment, End, Logged, MemoryShare, Outcome
+from domainbed_drm.sweep.messages import Assignment, End, Logged, MemoryShare, Outcome, Pulse
 from domainbed_drm.training.run import Run
 from domainbed_drm.training.scoring import Scoring
 
@@ -42,6 +43,22 @@ class _Forward(logging.Handler):
         self.connection.send(Logged(record.levelno, record.getMessage()))
         with suppress(OSError):  # a full disk, which the job will report
             os.write(2, f"{labelled(record)}\n".encode(errors="backslashreplace"))
+
+
+class _ReportingStop(StopRequest):
+    """Tells the launcher how often the job looks at it, so that a slow job can be told from one that hangs."""
+
+    def __init__(self, connection: Connection):
+        super().__init__()
+        self._connection = connection
+        self._last_look, self._longest_pause = time.monotonic(), 1.0
+
+    def __bool__(self) -> bool:
+        previous, self._last_look = self._last_look, time.monotonic()
+        if self.signals or self._last_look - previous > self._longest_pause:
+            self._longest_pause = max(self._longest_pause, self._last_look - previous)
+            self._connection.send(Pulse(self._longest_pause, is_saving=bool(self.signals)))
+        return bool(self.signals)
 
 
 @contextmanager
@@ -61,10 +78,10 @@ def _output_to(folder: RunFolder) -> Iterator[None]:
 
 def _work(spec: RunSpec, cores: int, connection: Connection) -> bool:
     if isinstance(spec, ScoringSpec):
-        with Scoring(spec, cores) as scoring, StopRequest().on_signals() as stop:
+        with Scoring(spec, cores) as scoring, _ReportingStop(connection).on_signals() as stop:
             return scoring.score(stop)
     # Until training starts there is nothing to save, and a stop signal simply ends the process.
-    with Run(spec, cores) as run, StopRequest().on_signals() as stop:
+    with Run(spec, cores) as run, _ReportingStop(connection).on_signals() as stop:
         gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         if gpu not in ("", "-1") and spec.device == "auto" and run.device.type == "cpu":
             log.warning("torch can't use GPU %s, so its jobs run on the CPU", gpu)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from domainbed_drm.core.processes import exit_reason
-from domainbed_drm.sweep.messages import Assignment, End, Logged, MemoryShare, Outcome
+from domainbed_drm.sweep.messages import Assignment, End, Logged, MemoryShare, Outcome, Pulse
 
 
 class WorkerProcess:
@@ -38,7 +38,7 @@ class WorkerProcess:
         with suppress(OSError):  # `messages` reports a death
             self.connection.send(assignment)
 
-    def messages(self) -> Iterator[Logged | MemoryShare | Outcome]:
+    def messages(self) -> Iterator[Logged | MemoryShare | Pulse | Outcome]:
         """What has arrived. A death reads as a failed job."""
         has_ended = not self.is_alive
         try:

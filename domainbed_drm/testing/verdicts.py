@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 
 from domainbed_drm.core.errors import InputError, abridged, describe
+from domainbed_drm.core.hparams import Undeclared
 from domainbed_drm.runtime.device import torch_settings
 from domainbed_drm.runtime.fingerprints import differences
 from domainbed_drm.runtime.randomness import side_stream
@@ -39,6 +40,9 @@ def verdicts_of(checks: Mapping[str, Callable[[], None]]) -> Verdicts:
             with side_stream(0), torch_settings(torch.device("cpu")):
                 torch.set_num_threads(1)
                 check()
+        except Undeclared as error:  # every later check would say the same
+            yield title, str(error)
+            return
         except (Unfit, InputError) as error:
             problem = str(error)
         except Exception as error:

@@ -1,6 +1,5 @@
 """Arrays that are computed once and shared by all jobs: safe under parallel jobs and kills, and checked when read."""
 
-import hashlib
 import math
 import os
 import shutil
@@ -12,36 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from domainbed_drm.core.errors import InputError, log
-from domainbed_drm.core.files import PARTIAL, atomic_writer, digest_of, make_folder, read_json, sha256_of, write_json
+from domainbed_drm.core.errors import log
+from domainbed_drm.core.files import PARTIAL, atomic_writer, digest_of, make_folder
 from domainbed_drm.core.locks import claim
-from domainbed_drm.core.records import FORMAT_VERSION
 from domainbed_drm.core.warm import kept_warm
-from domainbed_drm.datasets.images.index import DomainFiles
 
 # A file that was used more lately may still be mapped on another host, where its removal would kill the job.
 IDLE_DAYS = 7
 _LAYOUT_VERSION = 1  # of the cached files; a new one makes everything be computed again
 _CHECKSUM_BYTES = 4
-
-
-@kept_warm
-def content_digest(files: DomainFiles, cache_dir: Path) -> str:
-    """A hash of the files' bytes, in order. They are read again only when a size or a time stamp has changed."""
-    try:
-        stamps = hashlib.sha256()
-        for path in files.paths:
-            stat = os.stat(path)
-            stamps.update(os.fsencode(f"{path}\0{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}\0"))
-        note = cache_dir / "digests" / f"{stamps.hexdigest()[:32]}.json"
-        if known := (read_json(note) or {}).get("digest"):
-            return known
-        digest = digest_of([sha256_of(Path(path)) for path in files.paths])
-    except OSError as error:
-        raise InputError(f"can't read the image {error.filename}: {error.strerror}") from error
-    make_folder(note.parent, "cache folder (--cache_dir)")
-    write_json(note, {"format_version": FORMAT_VERSION, "digest": digest}, durable=False)
-    return digest
 
 
 class CachedArray:

@@ -15,10 +15,11 @@ from domainbed_drm.core.files import make_folder
 from domainbed_drm.core.locks import Busy
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.datasets.base import Batch, Domain, TensorDomain
+from domainbed_drm.datasets.images.content import content_digest
 from domainbed_drm.datasets.images.domain import ImageDomain
 from domainbed_drm.datasets.images.index import DomainFiles
 from domainbed_drm.networks.frozen import FrozenBackbone
-from domainbed_drm.training.cache import CachedArray, content_digest, make_room
+from domainbed_drm.training.cache import CachedArray, make_room
 from domainbed_drm.training.data import RunData
 from domainbed_drm.training.loader import Loader
 

@@ -1,18 +1,22 @@
 """A run's dataset, opened and split."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.errors import InputError, log, note
 from domainbed_drm.core.files import digest_of
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.scoring_spec import ScoringSpec
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.datasets import get_dataset_class
-from domainbed_drm.datasets.base import Domain, as_domain
+from domainbed_drm.datasets.base import Domain, FittedDataset, MultipleDomainDataset, as_domain
 from domainbed_drm.datasets.images.decoding import refuse_faulty
 from domainbed_drm.datasets.images.domain import ImageDomain, Preprocessing
+from domainbed_drm.datasets.images.layouts import MissingData
 from domainbed_drm.networks.backbone import IMAGE_SIZE, Backbone
 from domainbed_drm.networks.frozen import FrozenBackbone, frozen_backbone
 from domainbed_drm.networks.pretrained import refuse_partial_patches
@@ -29,6 +33,7 @@ class RunData:
     frozen: FrozenBackbone | None
     is_light: bool  # whether the network that trains is an MLP
     groups_digest: str  # of a manifest's group column, which the dataset's digest leaves out
+    encoding: Any = None  # for a table, what it has learnt from the training rows
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -48,19 +53,21 @@ def open_data(spec: RunSpec, hparams: Hparams) -> RunData:
     """Lists samples and finds mistakes, but decodes no image."""
     backbone = Backbone.of(hparams)
     given = hparams | ({"data_augmentation": False} if backbone.frozen else {})
-    dataset = get_dataset_class(spec.dataset)(spec.data_dir, list(spec.test_envs), given)
+    dataset = get_dataset_class(spec.dataset, spec.dataset_options)(spec.data_dir, list(spec.test_envs), given)
     for attribute in ("input_shape", "num_classes"):
         if not hasattr(dataset, attribute):
             raise InputError(f"the dataset {spec.info.name} has no {attribute}")
     domains = [as_domain(dataset[index]) for index in range(len(spec.info.domains))]
+    groups = [_group_numbers(domain) for domain in domains]
+    splits = make_splits(spec, [len(domain) for domain in domains], groups)
+    training = {split.domain: split.indices for split in splits if split.part == "in" and split.domain in spec.sources}
+    encoding = dataset.fit_inputs(training) if isinstance(dataset, FittedDataset) else None
     shape = tuple(int(side) for side in dataset.input_shape)
     if hparams.get("image_size", IMAGE_SIZE) not in (IMAGE_SIZE, shape[-1]):
         raise InputError(f"image_size doesn't apply to {spec.info.name}, whose inputs have the shape {shape}")
     classes = [str(name) for name in getattr(dataset, "classes", ())]
     if len(classes) != dataset.num_classes:
         classes = [str(label) for label in range(dataset.num_classes)]
-    groups = [_group_numbers(domain) for domain in domains]
-    splits = make_splits(spec, [len(domain) for domain in domains], groups)
     frozen = frozen_backbone(backbone, shape) if backbone.frozen else None
     if frozen and not isinstance(spec, ScoringSpec):
         refuse_partial_patches(frozen.encoder, shape)
@@ -69,7 +76,35 @@ def open_data(spec: RunSpec, hparams: Hparams) -> RunData:
     own_groups = [numbers.tolist() for numbers in groups if numbers is not None and spec.info.digest]
     digest = digest_of(own_groups)[:8] if own_groups else ""
     is_light = Backbone.of(hparams, shape).is_light
-    return RunData(domains, splits, shape, classes, preprocessing, frozen, is_light, digest)
+    return RunData(domains, splits, shape, classes, preprocessing, frozen, is_light, digest, encoding)
+
+
+def copy_on_disk(spec: RunSpec) -> dict[str, Any]:
+    """What a record says of the copy of its dataset, under `data`. Empty if the code alone decides the data."""
+    cls = get_dataset_class(spec.dataset, spec.dataset_options)
+    copy = cls.identify_copy(spec.data_dir, spec.cache_path) if issubclass(cls, MultipleDomainDataset) else None
+    return {"digest": copy.digest, "differences": list(copy.differences)} if copy else {}
+
+
+def report_on_data(spec: RunSpec, *, find_leaks: bool = True) -> None:
+    """Says how the data was understood, and warns of what would leak a held-out domain's labels."""
+    if spec.info.understanding:
+        note("%s", spec.info.understanding)
+    cls = get_dataset_class(spec.dataset, spec.dataset_options)
+    if find_leaks and issubclass(cls, MultipleDomainDataset):
+        for leak in cls.find_leaks(spec.data_dir, spec.cache_path):
+            log.warning("in %s, %s", spec.info.name, leak)
+
+
+def refuse_other_copy(spec: RunSpec, recorded: Mapping[str, Any] | None, holder: object) -> None:
+    """`recorded` is the `data` of a run in `holder`. A finished sweep can still be read where its data isn't."""
+    with suppress(MissingData):
+        if recorded and recorded["digest"] != copy_on_disk(spec).get("digest", recorded["digest"]):
+            where = spec.dataset if spec.info.digest else f"the one in {spec.data_dir}"
+            raise InputError(
+                f"{holder} was made on another copy of {spec.info.name} than {where}: some samples or their classes "
+                "differ. Use the earlier copy, or train anew in another --output_dir"
+            )
 
 
 def _group_numbers(domain: Domain) -> np.ndarray | None:

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -24,7 +25,7 @@ from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.training.data import RunData
 from domainbed_drm.training.learner import Learner
 from domainbed_drm.training.loader import Loader
-from domainbed_drm.training.reader import SplitReader, eval_batch_size
+from domainbed_drm.training.reader import Progress, SplitReader, eval_batch_size
 from domainbed_drm.training.scorers import (
     AdapterScorer,
     AlgorithmScorer,
@@ -60,7 +61,9 @@ class Evaluator:
         scorers = self._scorers(models, stop)
         evaluation = Evaluation(self.data.groups_digest)
         for scorer in scorers:
-            self._score_with(scorer, evaluation)
+            certain = [s for s in self.data.splits if s in self.validation_splits or self._is_wanted(s, False)]
+            with closing(Progress(certain, self.spec.info.domains)) as scorer.reader.progress:
+                self._score_with(scorer, evaluation)
         evaluation.fields |= variant_fields(scorers, evaluation.fields["variants"])
         evaluation.recommended = [v.name for scorer in scorers for v in scorer.variants.values() if v.recommended]
         if self._is_last_step:

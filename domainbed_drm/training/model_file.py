@@ -14,6 +14,7 @@ from domainbed_drm.algorithms.base import Algorithm
 from domainbed_drm.algorithms.building import Blueprint
 from domainbed_drm.core.errors import InputError, describe, log
 from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.lazy import load
 from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.networks.backbone import Backbone, check_backbone_name
@@ -21,8 +22,9 @@ from domainbed_drm.networks.frozen import FrozenNeck, frozen_backbone
 from domainbed_drm.networks.pretrained import architecture_only
 from domainbed_drm.runtime.module_state import cpu_copy, load_weights
 from domainbed_drm.runtime.randomness import side_stream
-from domainbed_drm.runtime.tensor_files import Unreadable, load_tensors, save_tensors
+from domainbed_drm.runtime.tensor_files import Damaged, Unreadable, load_tensors, save_tensors
 from domainbed_drm.training.data import RunData
+from domainbed_drm.training.deployed import Deployed
 from domainbed_drm.training.scores import Evaluation
 
 
@@ -42,6 +44,7 @@ class ModelKeeper:
             "classes": data.classes,
             "image_shape": data.image_shape,
             "preprocessing": data.preprocessing and asdict(data.preprocessing),
+            "encoding": data.encoding and asdict(data.encoding),
             "backbone_digest": data.frozen.digest if data.frozen else "",
         }
 
@@ -86,9 +89,10 @@ def load_model(
     """The saved algorithm, in evaluation mode. No code from the file runs, and it makes us import no plugin.
 
     `path` is a model file or a run's folder. `hparams` replaces values that only prediction reads, such as
-    `drm_selector`.
+    `drm_selector`. The model also has its `classes`, its `preprocessing`, and `classify` for raw inputs.
     """
-    return build_model(read_model_file(path), device, hparams)
+    saved = read_model_file(path)
+    return Deployed(build_model(saved, device, hparams), saved).equipped_model()
 
 
 def read_model_file(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -98,6 +102,8 @@ def read_model_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         saved = load_tensors(file)
     except Unreadable as error:
+        if not isinstance(error, Damaged) and (theirs := load("compat.models:read_domainbed_model")(file)):
+            return theirs
         raise InputError(f"can't load the model {file}: {error}") from error
     if "model_dict" not in saved:
         raise InputError(f"{file} is not a model file; use the run's model.pkl")

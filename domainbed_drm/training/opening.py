@@ -6,7 +6,7 @@ from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.runtime.randomness import seed_everything
 from domainbed_drm.training.cached_domains import use_cache
-from domainbed_drm.training.data import RunData, open_data
+from domainbed_drm.training.data import RunData, open_data, report_on_data
 from domainbed_drm.training.loader import Loader
 
 MOST_LOADER_WORKERS = 8
@@ -21,6 +21,7 @@ def load_data(
     data = open_data(spec, hparams)
     if check_images:
         data.check_images()
+        report_on_data(spec)
     workers = min(cores, MOST_LOADER_WORKERS) if spec.loader_workers is None else spec.loader_workers
     use_cache(spec, data, device, workers)
     loader = Loader(data.domains, device, workers)

@@ -1,6 +1,6 @@
 """A run's splits, as one evaluation reads them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from domainbed_drm.algorithms.base import Trainable, evaluating
+from domainbed_drm.core.console import progress_bar
 from domainbed_drm.core.processes import StopRequest
 from domainbed_drm.core.seeding import seed_hash
 from domainbed_drm.core.spec import RunSpec
@@ -36,6 +37,25 @@ class Inputs:
         return (x for x, _ in self._batches())
 
 
+class Progress:
+    """Shows how far the scoring of some splits is, if it takes long. A split that is read again counts once."""
+
+    def __init__(self, splits: Iterable[Split], domains: Sequence[str]):
+        self._domains = domains
+        self._reached = dict.fromkeys(splits, 0)
+        self._bar = progress_bar(sum(map(len, self._reached)), "sample", delay=2)
+
+    def reach(self, split: Split, position: int) -> None:
+        before = self._reached.setdefault(split, 0)
+        self._bar.total = sum(map(len, self._reached))
+        self._reached[split] = max(before, position)
+        self._bar.set_description_str(f"Scoring {self._domains[split.domain]} ({split.part})", refresh=False)
+        self._bar.update(self._reached[split] - before)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
 @dataclass
 class SplitReader:
     spec: RunSpec
@@ -44,6 +64,7 @@ class SplitReader:
     batch_size: int
     step: int
     stop: StopRequest = field(default_factory=StopRequest)
+    progress: Progress | None = None
 
     @property
     def validation_splits(self) -> list[Split]:
@@ -51,10 +72,14 @@ class SplitReader:
 
     def batches(self, split: Split, size: int | None = None, most: int | None = None) -> Iterator[Batch]:
         key = (self.spec.seed, self.step, split.name)
+        position = 0
         for batch in self.loader.in_order(split.domain, split.indices[:most], size or self.batch_size, key):
             if self.stop:
                 raise Interrupted
             yield batch
+            position += len(batch[1])
+            if self.progress:
+                self.progress.reach(split, position)
 
     def probe(self, samples: int = PROBE_SAMPLES) -> Tensor:
         """A few validation inputs."""

@@ -9,7 +9,7 @@ from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.networks import Featurizer
 from domainbed_drm.networks.pretrained import architecture_only, refuse_partial_patches
 from domainbed_drm.runtime.randomness import side_stream
-from domainbed_drm.training.data import open_data
+from domainbed_drm.training.data import open_data, report_on_data
 from domainbed_drm.training.scorers import build_adapter
 
 
@@ -22,6 +22,7 @@ def check_readiness(spec: RunSpec, *, fetch_weights: bool) -> int:
             check_writable(spec.cache_path, "cache folder (--cache_dir)")
         if fetch_weights:
             data.check_images()
+        report_on_data(spec, find_leaks=fetch_weights or not data.preprocessing)  # that would read every image
         encoder = Featurizer(data.input_shape, hparams)
     refuse_partial_patches(encoder, data.input_shape)
     return sum(tensor.nbytes for tensor in encoder.state_dict().values())

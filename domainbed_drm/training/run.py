@@ -28,6 +28,7 @@ from domainbed_drm.runtime.module_state import Stateful
 from domainbed_drm.runtime.randomness import get_streams, seed_everything, set_streams
 from domainbed_drm.runtime.tensor_files import Unreadable
 from domainbed_drm.training.checkpoint import ProcessState, load_checkpoint, save_checkpoint
+from domainbed_drm.training.data import copy_on_disk, refuse_other_copy
 from domainbed_drm.training.evaluation import Evaluator
 from domainbed_drm.training.hook_runner import HookRunner
 from domainbed_drm.training.learner import TRIAL_STEPS, Learner, can_compile
@@ -61,6 +62,7 @@ class Run:
             check = self.check_images
             self.data, self.loader = load_data(self.spec, self.hparams, self.device, self.cores, check_images=check)
             stack.callback(self.loader.close)
+            self.copy = copy_on_disk(self.spec)
             self._first_streams = get_streams()
             self.compiled = self.spec.compile and can_compile(
                 self.spec.algorithm, partial(self._new_learner, True), self._batches(range(TRIAL_STEPS))
@@ -79,6 +81,7 @@ class Run:
 
     def train(self, stop: StopRequest, on_record: Callable[[str, int], None] = lambda line, steps: None) -> bool:
         """Train from the checkpoint, if any. False if told to stop. The caller holds the folder's claim."""
+        refuse_other_copy(self.spec, self.folder.data_of_work(), self.folder.path)
         if not self._resume():
             self._begin()
         learner, recorder, total = self.learner, self.recorder, self.spec.steps
@@ -150,6 +153,8 @@ class Run:
         self.meter = Meter()
         self.models = ModelKeeper(spec, self.args, hparams, data)
         facts: Record = {"args": self.args, "compiled": self.compiled, "plugins": self.plugins}
+        if self.copy:
+            facts["data"] = self.copy
         if spec.shared_start:
             facts["start"] = checksum(list(self.algorithm.parameters()))  # runs may be averaged only if it is equal
         self.recorder = Recorder(spec, hparams, data, facts)
@@ -169,7 +174,7 @@ class Run:
         return update_arguments(self.spec, self.hparams, self.data, self.loader, steps)
 
     def _begin(self) -> None:
-        self.folder.start_anew(self.args, self.plugins)
+        self.folder.start_anew(self.args, self.plugins, self.copy)
         self.folder.log(domains_table(self.spec, self.data.splits))
 
     def _save(self) -> None:

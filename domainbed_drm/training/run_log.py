@@ -37,7 +37,7 @@ def checkpoint_line(spec: RunSpec, record: Record, metrics: Iterable[str]) -> st
         ("test", spec.test_envs, "in"),
     ]:
         keys = [accuracy_key(domain, part) for domain in domains]
-        if all(key in record for key in keys):
+        if keys and all(key in record for key in keys):
             parts.append(f"{role} {fmean(record[key] for key in keys):.1%}")
     return "  ".join(parts)
 
@@ -47,6 +47,8 @@ def conclusion(spec: RunSpec, records: Sequence[Record]) -> str:
     last = records[-1]
     own, *variants = variants_of(last, len(spec.sources))
     lines = ["The loss diverged."] if last.get("diverged") else []
+    if not spec.test_envs:
+        return "\n".join([*lines, "No domain was held out, so only a sweep can say how it does on a new one."])
     for variant in variants:
         if variant.shown and variant.name in last["variants"]:
             scores = {r["step"]: r["variants"][variant.name] for r in records if variant.name in r["variants"]}

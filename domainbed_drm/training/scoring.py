@@ -25,7 +25,7 @@ from domainbed_drm.core.variants import Family, Variant
 from domainbed_drm.core.warm import keep_warm
 from domainbed_drm.runtime.device import choose_device, torch_settings
 from domainbed_drm.runtime.randomness import side_stream
-from domainbed_drm.training.data import RunData, open_data
+from domainbed_drm.training.data import RunData, open_data, refuse_other_copy
 from domainbed_drm.training.ensembles import LogitEnsemble, restricted_members, weight_average
 from domainbed_drm.training.model_file import build_model, read_model_file
 from domainbed_drm.training.numerics import set_precision
@@ -186,6 +186,7 @@ def _refuse_other_data(spec: ScoringSpec, saved: Record, data: RunData) -> None:
     is_same = saved["args"].get("dataset_digest", "") == spec.info.digest and saved["classes"] == data.classes
     if not is_same:
         raise InputError(f"{spec.dataset} is no longer the data that {spec.models[0]} was trained on")
+    refuse_other_copy(spec, RunFolder(Path(spec.models[0]).parent).data_of_work(), spec.models[0])
 
 
 def _refuse_leaking_ensemble(spec: ScoringSpec, hparams: Hparams) -> None:

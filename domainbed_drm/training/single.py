@@ -16,6 +16,7 @@ from domainbed_drm.core.records import read_records, recorded_steps
 from domainbed_drm.core.run_folder import RunFolder
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.runtime.randomness import side_stream
+from domainbed_drm.training.data import refuse_other_copy
 from domainbed_drm.training.run import Run
 from domainbed_drm.training.run_log import conclusion, domains_table
 
@@ -26,6 +27,7 @@ def train_here(spec: RunSpec, show: Callable[[str], None]) -> None:
     folder = RunFolder(Path(spec.output_dir))
     check_writable(folder.path)
     folder.refuse_other_run(spec.args())
+    refuse_other_copy(spec, folder.data_of_work(), folder.path)
     steps = recorded_steps(spec.steps, spec.checkpoint_freq)
     if folder.is_done() and not folder.has_all_records(steps):
         log.warning("records are missing from %s, so it runs again", folder.path)

@@ -66,7 +66,7 @@ def test_a_manifest_as_people_save_it_lists_its_folder(rows, name):
     ("text", "cause"),
     [
         ("", "empty"),
-        ("file,label,domain\n", "line 1: the column 'path' is missing; found file, label, domain"),
+        ("file,label,domain\n", "line 1: the column 'path' is missing; found file, label, domain. Name them"),
         ("path,label,Label,domain\n", "'label' is given twice"),
         (f"{HEADER}\n", "no domain"),
         (f"{HEADER}\n\nnowhere.png,cat,a", "line 3: the image .*nowhere.png doesn't exist"),

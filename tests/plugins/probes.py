@@ -52,6 +52,13 @@ class Waits(Probe):
 
 
 @register_algorithm
+class Hangs(Probe):
+    def misbehave(self):
+        trace(self, "hangs")
+        time.sleep(10_000)
+
+
+@register_algorithm
 class Raises(Probe):
     def misbehave(self):
         if not Path("mended").exists():

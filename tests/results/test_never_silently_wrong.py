@@ -5,6 +5,7 @@ import random
 import shutil
 import subprocess
 import sys
+import zlib
 from itertools import product
 from pathlib import Path
 
@@ -13,7 +14,9 @@ import torch
 
 import domainbed_drm as dg
 from domainbed_drm.algorithms import ERM
-from helpers import TINY, outcome, run_folders, train
+from domainbed_drm.results.fonts import fonts_for
+from domainbed_drm.results.plotting import Drawing, panels
+from helpers import TINY, make_images, noise_image, outcome, run_folders, train, unavailable
 from made_up_runs import write_run
 
 
@@ -134,3 +137,78 @@ def test_splitting_shuffling_doubling_or_packing_the_inputs_changes_no_cell(cli,
             shutil.copytree(folder, f"{part}/{chance.random():.9f}")
     cli("collect_results", "--input_dir", "q", "--pack", "q.pack")
     assert cells("p", "q", "r") == cells("r", "q.pack", "p") == cells("sweep", "q") == cells("sweep") != []
+
+
+ON_PACS = ["--datasets", "PACS", "--algorithms", "ERM", "--test_envs", 0, "--holdout_fraction", 0.4]
+ON_PACS += ["--hparams", '{"backbone": "mlp", "image_size": 28, "batch_size": 2}']
+
+
+def test_a_run_is_tied_to_the_content_of_its_data(cli, refused, here, pacs):
+    launch = ["sweep", "launch", *TINY[2:], *here, *ON_PACS, "--data_dir"]
+    table = cli(*launch, "data").out
+    assert "Dataset: PACS (not the published copy)" in table and "6 images in photo (published: 1,670)" in table
+    assert "1 done" in cli(*launch, shutil.copytree("data", "moved")).err
+    assert "1 done" in cli(*launch, "nowhere").err
+
+    noise_image(0).save("moved/PACS/photo/dog/more.png")
+    for command in (
+        [*launch, "moved"],
+        [*launch, "moved", "--algorithms", "IRM", "--n_trials", 2],
+        ["sweep", "evaluate", "--output_dir", "out", "--adapters", "t3a", "--data_dir", "moved"],
+    ):
+        assert "was made on another copy of PACS" in refused(*command)
+    cli(*launch, "moved", "--output_dir", "other", "--algorithms", "IRM", "--n_trials", 2)
+    result = collected(cli, "--format", "csv", inputs=["out", "other"])
+    assert len({row["setting"] for row in result.rows if row["algorithm"] == "ERM"}) == 2
+    assert "different copies of PACS" in result.err
+
+
+def test_runs_that_recorded_no_copy_join_the_only_one(cli):
+    def on_copy(digest, **args):
+        write_run([0], [(0.5, 0.1)], extra={"format_version": 2, "data": {"digest": digest, "differences": []}}, **args)
+
+    write_run([0], [(0.5, 0.3)], trial_seed=1)
+    on_copy("a" * 32)
+    assert [row["n_trials"] for row in collected(cli, "--format", "csv").rows] == ["2"]
+    on_copy("b" * 32, algorithm="IRM")
+    assert "IRM on Toy is left out" in collected(cli, "--table", "compare").out
+
+
+def test_two_swapped_images_of_equal_size_are_noticed(refused, resnet18):
+    for path, _, _ in make_images("data"):
+        noise_image(len(path) + zlib.crc32(path.encode()) % 1000).save(Path("data", path), "BMP")
+    hparams = {"backbone": resnet18, "freeze_backbone": True, "image_size": 32, "batch_size": 2}
+    options = {"dataset": "folder:data", "hparams": hparams, "steps": 1, "checkpoint_freq": 1}
+    train("before", **options)
+    cat, dog = Path("data/a/cat/0.png"), Path("data/a/dog/0.png")
+    cat.rename("aside"), dog.rename(cat), Path("aside").rename(dog)
+    with pytest.raises(dg.InputError, match="another copy of data"):
+        dg.train_run(output_dir="before", **options)
+    train("after", **options)
+    assert len(list(Path("cache/features").glob("*.array"))) == 3
+    assert outcome("before")[0]["data"] != outcome("after")[0]["data"]
+
+
+def test_an_image_in_two_domains_is_named(cli, pacs):
+    check, launch = (
+        ["check", "dataset", "PACS"],
+        ["sweep", "launch", *TINY[2:], *ON_PACS, "--command_launcher", "dummy"],
+    )
+    assert "share" not in cli(*check, "--data_dir", "data").err
+    original = next((pacs / "cartoon/dog").iterdir())
+    shutil.copyfile(original, pacs / "sketch/house/copy.jpg")
+    for command in (check, launch):
+        err = cli(*command, "--data_dir", pacs.parent).err
+        assert f"training would see test images: {original} = {pacs}/sketch/house/copy.jpg" in err
+
+
+def test_chinese_names_are_drawn():
+    if len(fonts_for("医")) < 2:
+        unavailable("no Chinese font is installed")
+
+    def drawn(name):
+        figure, axes = panels(1, 1)
+        axes[0, 0].set_xticks([0], [name])
+        return Drawing("", "", figure).image("png")
+
+    assert drawn("医院") != drawn("学校") and drawn("医院") == drawn("医院")

@@ -1,16 +1,22 @@
 """The pool, with real worker processes."""
 
+import os
 import signal
+import threading
+import time
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
+from domainbed_drm.sweep.launchers import pool
 from domainbed_drm.sweep.launchers.multi_gpu import visible_gpus
+from domainbed_drm.sweep.messages import Pulse
 from helpers import (
     PROBES,
     TINY,
     finish,
+    is_alive,
     outcome,
     records,
     run_folders,
@@ -161,3 +167,36 @@ def test_a_single_source_sweep(cli):
     result = cli(*LAUNCH, "--algorithms", "DRM", "--no_single_test_envs", "--single_source")
     assert "single source (rows) × target (columns)" in result.out
     assert len(cli("collect_results", "--input_dir", "out", "--format", "csv").rows) == 2 * 3 * 3
+
+
+def test_one_ctrl_c_ends_a_job_that_hangs(cli, monkeypatch):
+    monkeypatch.setattr(pool, "SECONDS_TO_ANSWER", 0.5)
+    monkeypatch.setattr(pool, "SECONDS_TO_SAVE", 10_000)
+    threading.Thread(target=lambda: wait_until(traces_of_hanging) and os.kill(os.getpid(), signal.SIGINT)).start()
+    assert "didn't stop, and was killed" in cli(*LAUNCH, "--algorithms", "Hangs", expect=1).err
+    assert status_counts(cli) == {"interrupted": 1, "not_launched": 2} and not is_alive(traces()[0]["pid"])
+
+
+def traces_of_hanging():
+    return traces(event="hangs")
+
+
+def test_a_job_past_its_timeout_fails_and_keeps_its_work(cli, monkeypatch):
+    def start_the_clock_at_the_first_step(self):  # so that a slow import of torch doesn't count
+        for slot in self._busy():
+            slot.started = slot.started if traces(event="step") else time.monotonic()
+        return enforce(self)
+
+    enforce = pool.Pool._enforce_limits
+    monkeypatch.setattr(pool.Pool, "_enforce_limits", start_the_clock_at_the_first_step)
+    flags = ["--algorithms", "Waits", "--test_envs", 0, "--steps", 1000, "--retries", 0, "--job_timeout", 0.5]
+    assert "longer than --job_timeout, 0.5 s" in cli(*LAUNCH, *flags, expect=1).err
+    assert status_counts(cli) == {"failed": 1} and (run_folders()[0] / "checkpoint.pt").exists()
+
+
+def test_a_job_that_was_slow_before_or_that_is_saving_gets_longer():
+    def is_killed(seconds, *pulse):
+        return pool._Slot(None, pulse=Pulse(*pulse), asked_to_stop=time.monotonic() - seconds).has_had_its_time(120)
+
+    assert is_killed(8, 0, False) and not is_killed(8, 20, False) and is_killed(61, 20, False)
+    assert not is_killed(100, 0, True) and is_killed(121, 0, True)

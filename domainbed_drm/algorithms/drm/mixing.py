@@ -57,7 +57,8 @@ class HeadMixer(nn.Module):
         diagnostics = {}
         for name, own in weights.items():
             diagnostics[f"{name}_r2"] = fit.r2
-            diagnostics |= {f"{name}_weight{k}": weight for k, weight in enumerate(own.tolist())}
+            if source is None or self.layout.has_few_sources:
+                diagnostics |= {f"{name}_weight{k}": weight for k, weight in enumerate(own.tolist())}
 
         def variants(batch: Tensor) -> dict[str, Tensor]:
             of_sources = batch.transpose(0, 1)[: self.layout.num_domains]

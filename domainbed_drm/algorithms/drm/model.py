@@ -130,7 +130,7 @@ class DRM(Algorithm):
         variants[UNIFORM] = logits.mean(dim=0)
         chosen = weights_of(self.choice._replace(gamma=math.inf))
         diagnostics = {}
-        for k, head_entropy in enumerate(entropy(logits)):
+        for k, head_entropy in enumerate(entropy(logits) if self.layout.has_few_sources else ()):
             variants[f"head{k}"] = logits[k]
             diagnostics[f"head{k}_entropy"] = head_entropy
             diagnostics[f"head{k}_chosen"] = chosen[k]
@@ -163,7 +163,8 @@ class DRM(Algorithm):
         for name in MIXTURES:
             variants.append(Variant(name, Family.MIXTURE, transductive=True, shown=True, recommended=name == "mix"))
         # A head's number means another domain in a run with other sources.
-        variants += [Variant(f"head{k}", Family.HEAD, comparable=False) for k in range(self.layout.num_heads)]
+        heads = range(self.layout.num_heads) if self.layout.has_few_sources else ()
+        variants += [Variant(f"head{k}", Family.HEAD, comparable=False) for k in heads]
         if self.predicts_by_weights:
             variants.append(replace(self.choice.variant(), name="", family="", shown=True))
         return variants

@@ -15,6 +15,8 @@ from domainbed_drm.core.registry import SELECTORS
 from domainbed_drm.core.seeding import seed_hash
 from domainbed_drm.runtime.randomness import side_stream
 
+MOST_SOURCES_IN_DETAIL = 16
+
 
 @dataclass(frozen=True)
 class HeadLayout:
@@ -28,6 +30,11 @@ class HeadLayout:
     @property
     def n_features(self) -> int:
         return self.num_encoders * self.head_width
+
+    @property
+    def has_few_sources(self) -> bool:
+        """If not, records have no figure for each head on each source, whose number grows with the square."""
+        return self.num_domains <= MOST_SOURCES_IN_DETAIL
 
     def by_head(self, features: Tensor) -> Tensor:
         """What each head sees of (samples, n_features), as (heads, samples, head_width)."""

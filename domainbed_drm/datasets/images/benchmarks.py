@@ -1,8 +1,14 @@
 """The image benchmarks, whose facts are in the catalogue, and the user's own images."""
 
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from domainbed_drm.datasets.base import DataCopy
+from domainbed_drm.datasets.images.content import index_digest
 from domainbed_drm.datasets.images.domain import ImageDataset
 from domainbed_drm.datasets.images.index import ImageIndex
-from domainbed_drm.datasets.images.layouts import scan_benchmark, warn_of_counts
+from domainbed_drm.datasets.images.layouts import count_differences, scan_benchmark, warn_of_counts
 from domainbed_drm.datasets.images.own import open_own
 
 
@@ -16,6 +22,11 @@ class Benchmark(ImageDataset):
         index = cls.scan(cls.NAME, root)
         warn_of_counts(cls.NAME, index)
         return index
+
+    @classmethod
+    def identify_copy(cls, root: str, cache_dir: Path) -> DataCopy:
+        index = cls.list_images(root)
+        return DataCopy(index_digest(index, cache_dir), count_differences(cls.NAME, index))
 
 
 class PACS(Benchmark, catalogued=True):
@@ -38,8 +49,8 @@ class DomainNet(Benchmark, catalogued=True):
     """345 kinds of object in six styles."""
 
 
-def own_dataset_class(reference: str) -> type[ImageDataset]:
-    info, index = open_own(reference)
+def own_dataset_class(reference: str, options: Mapping[str, Any] | None = None) -> type[ImageDataset]:
+    info, index = open_own(reference, options)
 
     class OwnData(ImageDataset):
         ENVIRONMENTS, CHECKPOINT_FREQ, AS_VIEWED = list(info.domains), info.checkpoint_freq, True

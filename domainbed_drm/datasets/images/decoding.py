@@ -44,14 +44,18 @@ def _opened(path: str) -> Iterator[Image.Image]:
 def decode(path: str, as_viewed: bool) -> Image.Image:
     """`as_viewed` turns the image upright and puts it on white. Without it, both are ignored, as in DomainBed."""
     with _opened(path) as opened:
-        image = ImageOps.exif_transpose(opened) if as_viewed else opened
-        if image.mode.startswith("I") or image.mode == "F":
-            image = _eight_bit(image)
-        if image.has_transparency_data:
-            image = image.convert("RGBA")
-            if as_viewed:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-        return image.convert("RGB")
+        return as_rgb(opened, as_viewed)
+
+
+def as_rgb(image: Image.Image, as_viewed: bool) -> Image.Image:
+    image = ImageOps.exif_transpose(image) if as_viewed else image
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _eight_bit(image)
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        if as_viewed:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image.convert("RGB")
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,8 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from domainbed_drm.datasets.base import Batch, Domain, MultipleDomainDataset
+from domainbed_drm.core.errors import abridged, counted
+from domainbed_drm.datasets.base import Batch, DataCopy, Domain, MultipleDomainDataset
 from domainbed_drm.datasets.images.augmentation import CROP_SCALE, GREY_CHANCE, JITTER, Augmentation
+from domainbed_drm.datasets.images.content import index_digest, shared_images
 from domainbed_drm.datasets.images.decoding import decode
 from domainbed_drm.datasets.images.index import DomainFiles, ImageIndex
 from domainbed_drm.networks.backbone import IMAGE_SIZE, Backbone
@@ -120,3 +123,21 @@ class ImageDataset(MultipleDomainDataset):
     @classmethod
     def list_images(cls, root: str) -> ImageIndex:
         raise NotImplementedError(f"{cls.__name__} has no list_images")
+
+    @classmethod
+    def identify_copy(cls, root: str, cache_dir: Path) -> DataCopy | None:
+        try:
+            return DataCopy(index_digest(cls.list_images(root), cache_dir))
+        except NotImplementedError:  # a plugin that finds its files in __init__
+            return None
+
+    @classmethod
+    def find_leaks(cls, root: str, cache_dir: Path) -> list[str]:
+        try:
+            pairs = [f"{one} = {other}" for one, other in shared_images(cls.list_images(root), cache_dir)]
+        except NotImplementedError:
+            return []
+        if not pairs:
+            return []
+        count = counted(len(pairs), "image")
+        return [f"two domains share {count}, so training would see test images: {abridged(pairs)}"]

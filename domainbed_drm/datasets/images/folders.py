@@ -1,17 +1,18 @@
-"""Lists images that are kept as domain/class/image."""
+"""Lists the images below a folder."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from domainbed_drm.core.errors import InputError, abridged, counted, log
-from domainbed_drm.datasets.images.index import ImageIndex, composed, is_hidden, make_index, refuse_too_many
+from domainbed_drm.datasets.images.index import ImageIndex, is_hidden, make_index, refuse_too_many
+from domainbed_drm.datasets.images.levels import Folder, LayoutReader
+from domainbed_drm.datasets.names import composed
 
 # The benchmarks take exactly what torchvision takes, so that their splits are DomainBed's.
 BENCHMARK_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 EXTENSIONS = (*BENCHMARK_EXTENSIONS, ".gif", ".jfif", ".jpe", ".avif")
 _OTHER_PICTURES = (*EXTENSIONS, ".heic", ".heif", ".svg", ".dng", ".cr2", ".nef", ".jxl", ".psd", ".dcm")
-_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "crossval", "test", "testing", "full"}
 
 
 def entries(folder: str) -> list[os.DirEntry[str]]:
@@ -28,64 +29,50 @@ class FolderScan:
         self.ignored: list[str] = []
         self._count = 0
 
-    def subfolders(self, folder: str) -> list[os.DirEntry[str]]:
-        found = []
-        for entry in entries(folder):
-            if not is_hidden(entry.name) and entry.is_symlink() and not os.path.exists(entry.path):
-                raise InputError(f"{entry.path} is a link to {os.readlink(entry.path)}, which doesn't exist")
-            if is_hidden(entry.name) or not entry.is_dir():
-                self.ignored.append(entry.path)
-            else:
-                found.append(entry)
-        return found
-
-    def images(self, folder: str, inside: tuple[str, ...] = ()) -> Iterator[str]:
-        """All images below `folder`. A link back to a folder that encloses it is not followed."""
-        real = os.path.realpath(folder)
-        if any(f"{enclosing}/".startswith(f"{real}/") for enclosing in inside):
-            self.ignored.append(folder)
-            return
-        for entry in entries(folder):
+    def tree(self, path: str, inside: tuple[str, ...] = ()) -> Folder:
+        """A link back to a folder that encloses it is not followed."""
+        folder, real = Folder(path), os.path.realpath(path)
+        for entry in entries(path):
+            name = entry.name.lower()
             if is_hidden(entry.name):
                 self.ignored.append(entry.path)
             elif entry.is_dir():
-                yield from self.images(entry.path, (*inside, real))
-            elif entry.name.lower().endswith(self.extensions):
+                if entry.is_symlink() and _encloses(os.path.realpath(entry.path), (*inside, real)):
+                    self.ignored.append(entry.path)
+                    continue
+                folder.children.append(child := self.tree(entry.path, (*inside, real)))
+                folder.has_other_files |= child.has_other_files
+            elif name.endswith(self.extensions):
                 self._count += 1
-                refuse_too_many(self._count, inside[0] if inside else folder)
-                yield entry.path
+                refuse_too_many(self._count, inside[0] if inside else path)
+                folder.images.append(entry.path)
+            elif entry.is_symlink() and not os.path.exists(entry.path) and len(inside) < 2:  # a domain or a class
+                raise InputError(f"{entry.path} is a link to {os.readlink(entry.path)}, which doesn't exist")
             else:
                 self.ignored.append(entry.path)
+                folder.has_other_files |= not name.endswith(_OTHER_PICTURES)
+        return folder
 
-    def index(self, root: str, domain_folders: Mapping[str, str]) -> ImageIndex:
-        images = {name: self._domain(folder) for name, folder in domain_folders.items()}
-        pictures = [
-            p for p in self.ignored if p.lower().endswith(_OTHER_PICTURES) and not is_hidden(os.path.basename(p))
-        ]
+    def images(self, folder: str) -> Iterator[str]:
+        return iter(self.tree(folder).all_images())
+
+    def index(self, reader: LayoutReader, domains: Mapping[str, Sequence[Folder]]) -> ImageIndex:
+        images = reader.images(domains)
+        folders = tuple(f"{path}/" for path in reader.skipped if os.path.isdir(path))
+        ignored = [*reader.skipped, *(path for path in self.ignored if not path.startswith(folders))]
+        pictures = [p for p in ignored if p.lower().endswith(_OTHER_PICTURES) and not is_hidden(os.path.basename(p))]
         if pictures:
             count = counted(len(pictures), "picture")
             log.warning(
                 "ignored %s outside any class folder, or of a type we don't read: %s", count, abridged(pictures, 3)
             )
-        return make_index(root, images, self.ignored)
-
-    def _domain(self, folder: str) -> dict[str, list[str]]:
-        by_class: dict[str, list[str]] = defaultdict(list)
-        for entry in self.subfolders(folder):
-            if found := list(self.images(entry.path, (os.path.realpath(folder),))):
-                by_class[composed(entry.name)] += found
-            else:
-                self.ignored.append(entry.path)
-        if not by_class:
-            raise InputError(f"the domain {folder} is empty: expected images as DOMAIN/CLASS/IMAGE")
-        if {name.lower() for name in by_class} <= _SPLIT_NAMES:
-            raise InputError(
-                f"{folder} holds splits ({', '.join(by_class)}) where classes are expected. "
-                "Put each image once in DOMAIN/CLASS/IMAGE; a run makes its own splits"
-            )
-        return by_class
+        return replace(make_index(reader.root, images, ignored), understanding=reader.understanding())
 
 
-def scan_folder(root: str) -> ImageIndex:
-    scan = FolderScan()
-    return scan.index(root, {composed(entry.name): entry.path for entry in scan.subfolders(root)})
+def _encloses(outer: str, folders: Sequence[str]) -> bool:
+    return any(f"{folder}/".startswith(f"{outer.rstrip('/')}/") for folder in folders)
+
+
+def scan_folder(root: str, layout: str = "") -> ImageIndex:
+    scan, reader = FolderScan(), LayoutReader(root, layout)
+    return scan.index(reader, reader.domain_folders(scan.tree(root)))

@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from domainbed_drm.core.errors import InputError, abridged, log
 from domainbed_drm.core.files import digest_of
+from domainbed_drm.datasets.names import composed, refuse_case_twins
 
 MAX_IMAGES = 2_000_000
 _SYSTEM_NAMES = {
@@ -21,11 +22,6 @@ _SYSTEM_NAMES = {
 def is_hidden(name: str) -> bool:
     """Whether an operating system or a tool put this entry there."""
     return name.startswith(".") or name.lower() in _SYSTEM_NAMES
-
-
-def composed(text: str) -> str:
-    """macOS writes an accent as a separate character. Either way it is the same name."""
-    return unicodedata.normalize("NFC", text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +37,11 @@ class ImageIndex:
     classes: Sequence[str]
     domains: Sequence[DomainFiles]
     ignored: Sequence[str] = field(default_factory=list)
+    understanding: str = ""  # how its layout was read, in words
 
     @cached_property
     def digest(self) -> str:
-        """Tells datasets apart by their names and file sizes. A copy or a move leaves it as it is."""
+        """Of the names and the file sizes, which is quick. `content.index_digest` covers the bytes."""
         try:
             sizes = [[os.path.getsize(path) for path in domain.paths] for domain in self.domains]
         except OSError as error:
@@ -63,8 +60,8 @@ def make_index(
         found = f"only one domain, {next(iter(images))!r}" if images else "no domain with images"
         raise InputError(f"{where} has {found}; domain generalization needs at least two")
     classes = sorted({name for by_class in images.values() for name, paths in by_class.items() if paths})
-    _refuse_case_twins("domain", images, where, {})
-    _refuse_case_twins("class", classes, where, {c: p[0] for by in images.values() for c, p in by.items() if p})
+    refuse_case_twins("domain", images, where, {})
+    refuse_case_twins("class", classes, where, {c: p[0] for by in images.values() for c, p in by.items() if p})
     if len(classes) < 2:
         raise InputError(f"{where} has only one class, {classes[0]!r}; classification needs at least two")
     domains = []
@@ -79,6 +76,22 @@ def make_index(
     return ImageIndex(classes, domains, ignored)
 
 
+def find_image(place: str, written: str, folder: str) -> str:
+    """The file that a manifest or a list means. `place` says where in it the path stands."""
+    for spelling in _spellings(written):
+        path = os.path.join(folder, spelling)
+        if os.path.isfile(path):
+            tidy = os.path.normpath(path)  # which is another file where ".." follows a link
+            return tidy if ".." not in spelling or (os.path.exists(tidy) and os.path.samefile(tidy, path)) else path
+    raise InputError(f"{place}: the image {os.path.join(folder, written)} doesn't exist")
+
+
+def _spellings(written: str) -> Iterator[str]:
+    yield written
+    forward = os.path.expanduser(written.replace("\\", "/"))
+    yield from (forward, composed(forward), unicodedata.normalize("NFD", forward))
+
+
 def refuse_too_many(count: int, where: str) -> None:
     if count > MAX_IMAGES:
         raise InputError(f"{where} has more than the limit of {MAX_IMAGES:,} images")
@@ -88,12 +101,3 @@ def _file_order(path: str) -> tuple[str, str]:
     """By folder and then by name, as torchvision's ImageFolder, on whose order DomainBed's splits depend."""
     folder, _, name = composed(path).rpartition("/")
     return folder, name
-
-
-def _refuse_case_twins(kind: str, names: Iterable[str], where: str, examples: Mapping[str, str]) -> None:
-    seen: dict[str, str] = {}
-    for name in names:
-        twin = seen.setdefault(name.casefold(), name)
-        if twin != name:
-            shown = f" (as in {examples[twin]} and {examples[name]})" if examples else ""
-            raise InputError(f"the {kind} names {twin!r} and {name!r} of {where} differ only in letter case{shown}")

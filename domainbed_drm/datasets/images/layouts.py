@@ -1,26 +1,41 @@
 """Finds a benchmark under --data_dir, and sets it against its published size. Imports no torch."""
 
+import glob
 import os
 import re
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from domainbed_drm.core.catalogue import CATALOGUE, LAYOUTS
-from domainbed_drm.core.errors import InputError, abridged, log
+from domainbed_drm.core.errors import InputError, abridged, log, note
 from domainbed_drm.core.warm import kept_warm
 from domainbed_drm.datasets.images.folders import BENCHMARK_EXTENSIONS, FolderScan
 from domainbed_drm.datasets.images.index import ImageIndex
+from domainbed_drm.datasets.images.levels import LayoutReader
 
 
 class MissingData(InputError):
     """A dataset that the download command can get."""
 
-    def __init__(self, problem: str, name: str, data_dir: str):
-        super().__init__(problem, name, data_dir)
+    def __init__(self, problem: str, name: str, data_dir: str, folder: str = ""):
+        """`folder` is where it belongs within a data folder."""
+        super().__init__(problem, name, data_dir, folder)
         self.problem = problem
 
     def __str__(self) -> str:
-        return f"{self.problem}. {download_hint(*self.args[1:])}"
+        _, name, data_dir, folder = self.args
+        if folder and (other := _data_dir_nearby(Path(os.path.abspath(data_dir)), folder)):
+            return f"{self.problem}. There is a {other / folder}, so pass --data_dir {shlex.quote(str(other))}"
+        return f"{self.problem}. {download_hint(name, data_dir)}"
+
+
+def _data_dir_nearby(data_dir: Path, folder: str) -> Path | None:
+    """For a --data_dir that goes too deep, as DomainBed's README has it, or that stops one folder short."""
+    if os.path.isdir(data_dir / folder):
+        return None
+    inside = sorted(map(Path, glob.glob(f"{glob.escape(str(data_dir))}/*/")))
+    return next((other for other in (*data_dir.parents[:3], *inside) if os.path.isdir(other / folder)), None)
 
 
 def download_hint(name: str, data_dir: str) -> str:
@@ -47,20 +62,25 @@ def scan_benchmark(name: str, data_dir: str) -> ImageIndex:
     root = os.path.join(data_dir, layout.folder)
     expected = f"{name} is expected as {root}/DOMAIN/CLASS/IMAGE, with the domains {', '.join(layout.domains)}"
     if not os.path.isdir(root):
-        raise MissingData(f"{root} is missing. {expected}", name, data_dir)
+        raise MissingData(f"{root} is missing. {expected}", name, data_dir, layout.folder)
     scan = FolderScan(BENCHMARK_EXTENSIONS)
-    folders = [entry.path for entry in scan.subfolders(root)]
-    matches = match_domains(name, folders)
+    layout_reader = LayoutReader(root)
+    folders = layout_reader.domain_folders(scan.tree(root))
+    matches = match_domains(name, list(folders))
     for official, found in zip(layout.domains, matches, strict=True):
         if len(found) > 1:
-            raise InputError(f"{' and '.join(found)} both name the domain {official}; keep one")
+            raise InputError(f"in {root}, {' and '.join(found)} both name the domain {official}; keep one")
         if not found:
-            present = abridged([os.path.basename(folder) for folder in folders], 8) or "no folder"
+            present = abridged(list(folders), 8) or "no folder"
             raise MissingData(f"{root} lacks {official}, and has {present}. {expected}", name, data_dir)
-    if stray := [folder for folder in folders if [folder] not in matches]:
+    if stray := [folder.path for own in folders if [own] not in matches for folder in folders[own]]:
         log.warning("ignored %s: not a domain of %s", abridged(stray), name)
         scan.ignored += stray
-    return scan.index(root, {official: found[0] for official, found in zip(layout.domains, matches, strict=True)})
+    domains = {official: folders[found] for official, (found,) in zip(layout.domains, matches, strict=True)}
+    index = scan.index(layout_reader, domains)
+    if not layout_reader.is_plain:
+        note("%s", index.understanding)
+    return index
 
 
 def count_differences(name: str, index: ImageIndex) -> list[str]:

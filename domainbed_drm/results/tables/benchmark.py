@@ -8,7 +8,7 @@ from domainbed_drm.results.cells import Cell, average_within_trials, mean_of_cel
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.quoted import domainbed_rows, later_rows, official_metric
 from domainbed_drm.results.report import AVERAGE, Entry, Report, Request, Shown, for_reading
-from domainbed_drm.results.rows import Row, all_rows, frozen_notes, missing_notes, unequal_search_notes
+from domainbed_drm.results.rows import Row, all_rows, dataset_title, fairness_notes, frozen_notes, missing_notes
 
 
 @dataclass
@@ -35,7 +35,7 @@ def benchmark(experiments: Sequence[Experiment], request: Request) -> Report:
         averages.notes += [f"{group[0].dataset}: {note}" for group in groups for note in frozen_notes(group)]
         for column, group in enumerate(groups):
             _add_dataset(report, rule, group, request.quoted, averages, column)
-        _add_averages(report, rule, [group[0].dataset for group in groups], averages)
+        _add_averages(report, rule, list(map(dataset_title, groups)), averages)
     return report
 
 
@@ -65,14 +65,14 @@ def _add_dataset(
         averages.put(given.title, column, given.test[-1])
         averages.notes.append(given.note)
     missing = missing_notes(group, rule)
-    averages.notes += unequal_search_notes(group) + missing
+    averages.notes += fairness_notes(group) + missing
     notes = [given.note for given in published] + report.explain(group, rule, missing)
     given_rows: list[list[Entry]] = [[given.title, *(cell or "-" for cell in given.test)] for given in published]
     headers = ["Algorithm", *like.domains, AVERAGE]
     if official:
         headers += [official.column] * bool(official.column)
         notes.append(official.note)
-    report.add_table(f"Dataset: {like.dataset}", rule, headers, shown, notes, given_rows)
+    report.add_table(f"Dataset: {dataset_title(group)}", rule, headers, shown, notes, given_rows)
 
 
 def _add_averages(report: Report, rule: str, datasets: Sequence[str], averages: _Averages) -> None:

@@ -11,7 +11,7 @@ from domainbed_drm.results.cells import Difference, Measure, test_accuracy, whol
 from domainbed_drm.results.experiments import Experiment, baseline_of, by_dataset, shared_differences
 from domainbed_drm.results.loading import OUT
 from domainbed_drm.results.report import AVERAGE, ROW_COLUMNS, Report, Request, Shown
-from domainbed_drm.results.rows import PRINTED_NAMES, Row, name_of, rows_of
+from domainbed_drm.results.rows import PRINTED_NAMES, Row, dataset_title, name_of, rows_of
 from domainbed_drm.results.selection import Selected
 
 _NUMBERS = ("mean", "low", "high", "n_trials", "source_mean", "source_low", "source_high")
@@ -85,7 +85,7 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], request
     elif any(variant.name and not variant.is_add_on for variant in theirs.values()):
         notes.append(f"Each variant is compared with the same variant of {name}.")
     notes += warnings + report.explain(group, rule)
-    title = f"Dataset: {dataset}, {'gain over' if metric.higher_is_better else 'difference from'} {name}"
+    title = f"Dataset: {dataset_title(group)}, {'gain over' if metric.higher_is_better else 'difference from'} {name}"
     report.add_table(title, rule, ["Algorithm", *headers, "Source val"], shown, notes)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from domainbed_drm.results.details import Details
 from domainbed_drm.results.experiments import Experiment, Slot, baseline_of, by_dataset, shared_differences
 from domainbed_drm.results.report import Entry, Report, Request, Table
-from domainbed_drm.results.rows import name_of, setting_notes
+from domainbed_drm.results.rows import dataset_title, name_of, setting_notes
 
 _NOTES = [
     "Medians over the runs of the first draw that hold out one domain. A ratio is the median over all pairs of runs "
@@ -51,7 +51,9 @@ def complexity(experiments: Sequence[Experiment], request: Request) -> Report:
         lacking = f"X: not recorded (DomainBed records only step times), or no run of {request.baseline} matches."
         notes = _NOTES + [lacking] * any(None in row for row in shown)
         report.notes += notes
-        report.tables.append(Table(f"Dataset: {group[0].dataset}, cost", headers, shown, notes + setting_notes(group)))
+        report.tables.append(
+            Table(f"Dataset: {dataset_title(group)}, cost", headers, shown, notes + setting_notes(group))
+        )
     return report
 
 

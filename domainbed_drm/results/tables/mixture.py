@@ -9,7 +9,7 @@ from domainbed_drm.results.cells import cell_of
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.mixtures import FittedMixture, fitted_mixture, mixture_rows
 from domainbed_drm.results.report import ROW_COLUMNS, Report, Request, Shown
-from domainbed_drm.results.rows import Row, all_rows
+from domainbed_drm.results.rows import Row, all_rows, dataset_title
 
 _COLUMNS = ("test_env", "source_env", "weight", "weight_stderr", "r2", "r2_stderr", "n_trials")
 _NOTES = [
@@ -32,7 +32,7 @@ def mixture(experiments: Sequence[Experiment], request: Request) -> Report:
                 shown.append(Shown(row, [domains[target], *numbers, cell_of(row.by_domain[target])]))
         headers = ["Algorithm", "Held out", *domains, "R2", f"Test {group[0].yardstick.shown.name}"]
         notes = _NOTES + report.explain(group, rule)
-        report.add_table(f"Dataset: {group[0].dataset}, weights of the sources", rule, headers, shown, notes)
+        report.add_table(f"Dataset: {dataset_title(group)}, weights of the sources", rule, headers, shown, notes)
     return report
 
 

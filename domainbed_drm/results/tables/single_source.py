@@ -7,7 +7,7 @@ from domainbed_drm.core.errors import InputError
 from domainbed_drm.results.cells import row_of
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.report import AVERAGE, CELL_COLUMNS, ROW_COLUMNS, Report, Request, Shown, for_reading
-from domainbed_drm.results.rows import Row, missing_note, unscored_notes
+from domainbed_drm.results.rows import Row, dataset_title, missing_note, unscored_notes
 from domainbed_drm.results.selection import select
 
 
@@ -39,6 +39,6 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment]) -> None
             report.add_cells(rule, row, [*cells[:source], None, *cells[source:]], source_env=row.source)
             entries = for_reading(cells)
             shown.append(Shown(row, [row.source, *entries[:source], "-", *entries[source:]]))
-    title = f"Dataset: {group[0].dataset}, single source (rows) × target (columns)"
+    title = f"Dataset: {dataset_title(group)}, single source (rows) × target (columns)"
     headers = ["Algorithm", "Source", *group[0].domains, AVERAGE]
     report.add_table(title, rule, headers, shown, report.explain(group, rule, missing))

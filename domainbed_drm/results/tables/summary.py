@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from domainbed_drm.results.cells import row_of
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.report import AVERAGE, Entry, Report, Request, Table, for_reading
-from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, Row, all_rows, missing_notes, unequal_search_notes
+from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, Row, all_rows, dataset_title, fairness_notes, missing_notes
 from domainbed_drm.results.yardstick import Yardstick
 
 _RULE = "training_domain"
@@ -26,9 +26,11 @@ def summary(experiments: Sequence[Experiment], request: Request) -> Report:
         yardstick = group[0].yardstick
         averages = [(row, cells[-1].mean) for row, cells in rows if cells[-1]]
         notes = [_WHAT_IT_SHOWS.format(yardstick.shown.name), *_outcome(averages, request.baseline, yardstick)]
-        notes += unequal_search_notes(group)
-        report.notes += yardstick.notes() + unequal_search_notes(group)
-        table = Table(f"Dataset: {group[0].dataset}", headers, grid, notes + yardstick.notes(), [], yardstick.decimals)
+        notes += fairness_notes(group)
+        report.notes += yardstick.notes() + fairness_notes(group)
+        table = Table(
+            f"Dataset: {dataset_title(group)}", headers, grid, notes + yardstick.notes(), [], yardstick.decimals
+        )
         report.tables.append(table)
     return report
 

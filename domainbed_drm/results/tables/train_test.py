@@ -12,7 +12,7 @@ from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.loading import IN, OUT
 from domainbed_drm.results.quoted import paper_rows, theory_rows
 from domainbed_drm.results.report import AVERAGE, CELL_COLUMNS, ROW_COLUMNS, Entry, Report, Request, Shown, for_reading
-from domainbed_drm.results.rows import all_rows
+from domainbed_drm.results.rows import all_rows, dataset_title
 from domainbed_drm.results.selection import Selected
 
 
@@ -57,7 +57,9 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], quoted:
         notes.append(given.note)
 
     headers = ["Algorithm", *(f"{domain} {side}" for domain in (*domains, AVERAGE) for side in (heading, "test"))]
-    report.add_table(f"Dataset: {dataset}", rule, headers, shown, notes + report.explain(group, rule), given_rows)
+    report.add_table(
+        f"Dataset: {dataset_title(group)}", rule, headers, shown, notes + report.explain(group, rule), given_rows
+    )
 
 
 def _paired(source: Sequence[Entry], test: Sequence[Entry]) -> list[Entry]:

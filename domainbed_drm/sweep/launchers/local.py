@@ -21,7 +21,7 @@ class LocalLauncher(PoolLauncher):
     def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
         device, workers = self._place()
         by_memory = self.options.packs_by_memory and device.startswith("cuda")
-        return Pool([None] * workers, self.options.retries, by_memory).run(jobs)
+        return Pool([None] * workers, self.options.retries, by_memory, self.options.job_timeout).run(jobs)
 
     def _place(self) -> tuple[str, int]:
         from domainbed_drm.runtime.device import choose_device

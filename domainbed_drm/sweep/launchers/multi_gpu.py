@@ -38,7 +38,8 @@ class MultiGpuLauncher(PoolLauncher):
         return f"on {counted(len(set(slots)), 'GPU')}, {at_once} at a time"
 
     def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
-        return Pool(self._slots(), self.options.retries, self.options.packs_by_memory).run(jobs)
+        options = self.options
+        return Pool(self._slots(), options.retries, options.packs_by_memory, options.job_timeout).run(jobs)
 
     def _slots(self) -> list[str]:
         gpus = visible_gpus()

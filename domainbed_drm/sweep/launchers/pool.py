@@ -1,5 +1,6 @@
 """A queue of jobs over a set of warm worker processes."""
 
+import math
 import signal
 import time
 from collections import deque
@@ -13,12 +14,13 @@ from domainbed_drm.core.plugins import live_classes
 from domainbed_drm.core.processes import StopRequest, usable_cores
 from domainbed_drm.sweep.jobs import Job, distinct_specs
 from domainbed_drm.sweep.launchers.base import JobEnd
-from domainbed_drm.sweep.messages import Assignment, End, Logged, MemoryShare, Outcome, pack_classes
+from domainbed_drm.sweep.messages import Assignment, End, Logged, MemoryShare, Outcome, Pulse, pack_classes
 from domainbed_drm.sweep.packing import Packing
 from domainbed_drm.sweep.worker_process import WorkerProcess
 
 EARLY_FAILURES = 5
 SECONDS_TO_SAVE = 120
+SECONDS_TO_ANSWER = 7  # a job that takes longer to notice a request to stop hangs, unless it has been as slow before
 
 
 @dataclass(eq=False)
@@ -33,6 +35,20 @@ class _Slot:
     gpu: str | None
     worker: WorkerProcess | None = None
     ticket: _Ticket | None = None
+    started: float = 0.0
+    pulse: Pulse = Pulse(0.0, False)  # noqa: RUF009 - it is a tuple
+    asked_to_stop: float | None = None  # when
+    is_overdue: bool = False
+
+    def ask_to_stop(self) -> None:
+        if self.worker and self.asked_to_stop is None:
+            self.asked_to_stop = time.monotonic()
+            self.worker.ask_to_stop()
+
+    def has_had_its_time(self, seconds_to_save: float) -> bool:
+        """To stop, since it was asked to."""
+        patience = math.inf if self.pulse.is_saving else max(SECONDS_TO_ANSWER, 3 * self.pulse.longest_pause)
+        return self.asked_to_stop is not None and time.monotonic() - self.asked_to_stop > min(patience, seconds_to_save)
 
     def retire_worker(self) -> None:
         if self.worker:
@@ -41,14 +57,15 @@ class _Slot:
 
 
 class Pool:
-    def __init__(self, gpus: Sequence[str | None], retries: int, by_memory: bool = False):
+    def __init__(self, gpus: Sequence[str | None], retries: int, by_memory: bool = False, timeout: float | None = None):
         """One slot for each entry of `gpus`. With None, a worker sees what this process sees.
 
         With `by_memory`, a slot stays empty while the next job wouldn't fit beside those on its device.
         """
         self.packing = Packing() if by_memory else None
         self.slots = [_Slot(gpu) for gpu in gpus]
-        self.retries = retries
+        self.retries, self.timeout = retries, timeout
+        self.seconds_to_save: float = SECONDS_TO_SAVE
         self.stop = StopRequest()
         self._queue: deque[_Ticket] = deque()
         self._elsewhere: list[_Ticket] = []  # claimed by another launcher
@@ -117,7 +134,8 @@ class Pool:
         if not (slot.worker and slot.worker.is_alive):
             slot.retire_worker()
             slot.worker = WorkerProcess(slot.gpu, cores)
-        slot.ticket = ticket
+        slot.ticket, slot.started, slot.pulse = ticket, time.monotonic(), _Slot.pulse
+        slot.asked_to_stop, slot.is_overdue = None, False
         slot.worker.start(Assignment(ticket.job.spec, cores, self._classes))
 
     def _listen(self) -> Iterator[JobEnd]:
@@ -130,15 +148,29 @@ class Pool:
                     log.log(message.level, "%s", message.text)
                 elif isinstance(message, MemoryShare) and self.packing and slot.ticket:
                     self.packing.measured(slot.ticket.job, message.share)
+                elif isinstance(message, Pulse):
+                    slot.pulse = message
                 elif isinstance(message, Outcome):
                     yield from self._settle(slot, message)
                     break
+        yield from self._enforce_limits()
+
+    def _enforce_limits(self) -> Iterator[JobEnd]:
+        for slot in self._busy():
+            if self.timeout and time.monotonic() - slot.started > self.timeout and slot.asked_to_stop is None:
+                slot.is_overdue = True
+                slot.ask_to_stop()
+            if slot.ticket and slot.has_had_its_time(self.seconds_to_save):
+                log.warning("%s didn't stop, and was killed. It will go on from its last checkpoint", slot.ticket.job)
+                yield from self._settle(slot, Outcome(End.STOPPED, poisoned=True))
 
     def _settle(self, slot: _Slot, outcome: Outcome) -> Iterator[JobEnd]:
         ticket, slot.ticket = slot.ticket, None
         assert ticket
-        if outcome.poisoned:
+        if outcome.poisoned or slot.is_overdue:  # the request to stop may still be on its way to the worker
             slot.retire_worker()
+        if slot.is_overdue and (outcome.end is End.STOPPED or outcome.died):
+            outcome = Outcome(End.FAILED, f"it ran for longer than --job_timeout, {self.timeout:g} s")
         if outcome.end is End.DONE or ticket.job.folder.is_done():
             yield JobEnd(ticket.job)
         elif outcome.end is End.BUSY:
@@ -162,8 +194,6 @@ class Pool:
         if self._busy():
             say("Saving the running jobs. Ctrl-C again stops them at once.")
         for slot in self._busy():
-            assert slot.worker
-            slot.worker.ask_to_stop()
-        deadline = time.monotonic() + SECONDS_TO_SAVE
-        while self._busy() and time.monotonic() < deadline and signal.SIGINT not in self.stop.signals[1:]:
+            slot.ask_to_stop()
+        while self._busy() and signal.SIGINT not in self.stop.signals[1:]:
             yield from self._listen()

@@ -18,11 +18,15 @@ _JOBS_PER_GPU = Value(
 )
 
 
+_SECONDS = Value(float, "a number of seconds above 0", lambda value: 0 < value < 1e9, "S")
+
+
 @dataclass(frozen=True, kw_only=True)
 class PoolOptions(SweepOptions):
     workers: int | None = option(None, whole(1, 1024), "jobs at a time; on a CPU, by default the cores, up to 8")
     jobs_per_gpu: int | str = option(1, _JOBS_PER_GPU, "jobs that share a GPU; auto packs by measured memory")
     retries: int = option(1, whole(0, 100), "further attempts at a failed job")
+    job_timeout: float | None = option(None, _SECONDS, "seconds after which an attempt at a job is stopped as failed")
 
     @property
     def packs_by_memory(self) -> bool:

@@ -33,7 +33,8 @@ class SlurmTask:
     def _run(self) -> int:
         options = self.options
         gpus = options.slots_on(visible_gpus()) if options.slurm_gpus else []
-        pool = Pool(gpus or [None] * (options.workers or 1), options.retries, bool(gpus) and options.packs_by_memory)
+        by_memory = bool(gpus) and options.packs_by_memory
+        pool = Pool(gpus or [None] * (options.workers or 1), options.retries, by_memory, options.job_timeout)
         start, before = time.monotonic(), self._progress()
         for end in pool.run(self.jobs):
             say(f"{end.job}: {end.error or 'done'}")

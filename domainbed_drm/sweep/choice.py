@@ -1,0 +1,58 @@
+"""The hyperparameters and the length that a finished sweep's source validation recommends for one last training."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from domainbed_drm.core.errors import InputError, abridged
+from domainbed_drm.core.selection import best_steps
+from domainbed_drm.results.experiments import Experiment, group_runs
+from domainbed_drm.results.loading import RunScores, load_runs
+from domainbed_drm.results.selection import source_merit
+
+
+class SweepChoice(NamedTuple):
+    run: RunScores  # one of those with these hyperparameters
+    steps: int
+    validation: float
+
+
+def choose_from_sweep(sweep: str | Path, dataset: str | None, algorithm: str | None) -> SweepChoice:
+    """A draw's curves are averaged over the held-out domains. No held-out domain's score is read."""
+    experiments = group_runs(*load_runs([sweep], details=True), include_incomplete=False)
+    experiments = _only(_only(experiments, "dataset", dataset, sweep), "algorithm", algorithm, sweep)
+    by_draw = defaultdict(list)
+    for experiment in experiments:
+        for run in experiment.runs.values():
+            if len(run.test_envs) == 1 and "format_version" in run.details.last:
+                by_draw[experiment, json.dumps(run.hparams, sort_keys=True)].append(run)
+    if not by_draw:
+        raise InputError(f"{sweep} has no finished run of ours of {experiments[0].algorithm} that holds out one domain")
+    # A draw that lacks a hard domain would have an unfair lead.
+    held_out = {run.test_envs for runs in by_draw.values() for run in runs}
+    whole = [runs for runs in by_draw.values() if {run.test_envs for run in runs} == held_out]
+    if not whole:
+        raise InputError(f"no draw in {sweep} has finished for every held-out domain; launch the sweep again first")
+    return max(map(_best_step, whole), key=lambda choice: choice.validation)
+
+
+def _only(experiments: Sequence[Experiment], kind: str, name: str | None, sweep: str | Path) -> list[Experiment]:
+    present = list(dict.fromkeys(getattr(experiment, kind) for experiment in experiments))
+    if name not in present and (name or len(present) > 1):
+        lacking = f"no runs of the {kind} {name}" if name else f"more than one {kind}"
+        raise InputError(f"{sweep} has {lacking}; --{kind} can name one of {abridged(present, 20)}")
+    return [experiment for experiment in experiments if name in (None, getattr(experiment, kind))]
+
+
+def _best_step(runs: Sequence[RunScores]) -> SweepChoice:
+    first = runs[0]
+    variant = next((own.name for own in first.described if own.recommended and own.name in first.variants), "")
+    curve = np.mean(
+        [source_merit(run)[run.variants.index(variant) if variant in run.variants else 0] for run in runs], axis=0
+    )
+    step = int(best_steps(curve))
+    return SweepChoice(first, int(first.steps[step]) + 1, float(curve[step]))
