@@ -30,9 +30,25 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 ReturnToService=2
 KillWait=20
 MaxArraySize=2
+JobSubmitPlugins=lua
 GresTypes=gpu
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:2
 PartitionName=main Nodes=localhost Default=YES State=UP
+"""
+
+
+# MaxSubmitJobs needs an accounting database. For jobs with this comment, the controller refuses as it would at 1.
+SUBMIT_LIMIT = """
+function slurm_job_submit(request)
+  if request.comment ~= "one at a time" then return slurm.SUCCESS end
+  local is_full = request.array_inx ~= nil
+  for _, job in pairs(slurm.jobs) do
+    is_full = is_full or (job.comment == request.comment and job.job_state <= 1)
+  end
+  if is_full then slurm.log_user("AssocMaxSubmitJobLimit") end
+  return is_full and slurm.ERROR or slurm.SUCCESS
+end
+function slurm_job_modify() return slurm.SUCCESS end
 """
 
 
@@ -57,6 +73,7 @@ def slurm_cluster():
     for index, minor in enumerate([3, 5]):
         subprocess.run(["mknod", home / f"dev/gpu{index}", "c", "1", str(minor)], check=True)
     (home / "gres.conf").write_text(f"NodeName=localhost Name=gpu File={home}/dev/gpu[0-1]\n")
+    (home / "job_submit.lua").write_text(SUBMIT_LIMIT)
     (home / "slurm.conf").write_text(CONFIG.format(home))
     variables = {"SLURM_CONF": str(home / "slurm.conf"), "PATH": f"{home}/bin:{search}"}
     environment = os.environ | variables

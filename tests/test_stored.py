@@ -42,7 +42,9 @@ def test_every_algorithm_gives_the_ids_and_numbers_of_the_first_release(cli):
     assert sorted(released) == [folder.name for folder in run_folders("every")] and len(released) == 42
     for job_id, expected in released.items():
         for now, then in zip(records(f"every/{job_id}"), expected, strict=True):
-            assert now["hparams"] == then["hparams"] | {"optimizer": "adam"}
+            assert now["hparams"] == then["hparams"] | {"optimizer": "adam"} | (
+                {"drm_selectors": []} if then["variants"] else {}
+            )
             assert now["variants"].keys() >= then["variants"].keys()
             # They were equal to the last digit where they were made. Another CPU may turn a sample or a group.
             for name, theirs in ({"": then} | then["variants"]).items():

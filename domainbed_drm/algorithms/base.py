@@ -145,6 +145,11 @@ class Algorithm(Trainable):
         return proposed
 
     @classmethod
+    def begins_at(cls, hparams: Mapping[str, Any]) -> int:
+        """The step at which the method takes its final form. Halving stops no draw before that."""
+        return 0
+
+    @classmethod
     def check_hparams(cls, hparams: Mapping[str, Any], dataset: DatasetInfo) -> None:
         """Raise InputError for values that are wrong together. Called before any work starts."""
         if hparams["batch_size"] < cls.MIN_BATCH_SIZE:

@@ -23,11 +23,15 @@ class AnnealedPenalty(ERM):
         super().__init__(input_shape, num_classes, num_domains, hparams)
         self.updates = UpdateCounter()
 
+    @classmethod
+    def begins_at(cls, hparams: Mapping[str, Any]) -> int:
+        return hparams[f"{cls.PREFIX}_penalty_anneal_iters"]
+
     def penalty(self, logits: Sequence[Tensor], labels: Sequence[Tensor], losses: Tensor) -> Tensor:
         raise NotImplementedError
 
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
-        raised_at = self.hparams[f"{self.PREFIX}_penalty_anneal_iters"]
+        raised_at = self.begins_at(self.hparams)
         weight = self.hparams[f"{self.PREFIX}_lambda"] if self.updates.value >= raised_at else 1.0
         if self.updates.value == raised_at:
             self.optimizer = self.new_optimizer()  # the old moments are on the scale of the old weight

@@ -1,6 +1,6 @@
 """python -m domainbed_drm check"""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from domainbed_drm.cli.parsing import Parser, dispatch
@@ -12,7 +12,11 @@ from domainbed_drm.core.registry import ADAPTERS, ALGORITHMS, HOOKS, Registry
 
 def check(argv: Sequence[str]) -> int:
     commands = {
-        "dataset": ("count a dataset's images, and find those that can't be read", "cli.check_dataset:check_dataset"),
+        "dataset": (
+            "count a dataset's samples, and find unreadable images and leaks",
+            "cli.check_dataset:check_dataset",
+        ),
+        "machine": ("find out whether a sweep will work here, on each GPU", "cli.check_machine:check_machine"),
         "algorithm": ("find out in seconds whether a method is fit for a sweep", "cli.check:check_algorithms"),
         "hook": ("the same for a hook", "cli.check:check_hooks"),
         "adapter": ("the same for an adapter", "cli.check:check_adapters"),
@@ -33,12 +37,18 @@ def _check(registry: Registry, checks: str, argv: Sequence[str]) -> int:
     host = [] if registry is ALGORITHMS else [ALGORITHMS[options.algorithm]]
     status = 0
     for name, cls in classes.items():
-        verdicts = load(checks)(cls, options.hparams, *host)
-        print(name)
-        for title, problem in verdicts:
-            print(f"  FAILED  {title}: {problem}" if problem else f"  ok      {title}", flush=True)
-            status |= bool(problem)
+        status |= print_verdicts(name, load(checks)(cls, options.hparams, *host))
     return status
+
+
+def print_verdicts(heading: str, verdicts: Iterable[tuple[str, str]]) -> bool:
+    """Returns whether any check failed."""
+    print(heading)
+    failed = False
+    for title, problem in verdicts:
+        print(f"  FAILED  {title}: {problem}" if problem else f"  ok      {title}", flush=True)
+        failed |= bool(problem)
+    return failed
 
 
 check_algorithms = partial(_check, ALGORITHMS, "testing.algorithm:run_checks")

@@ -8,7 +8,7 @@ from domainbed_drm.cli.parsing import dispatch, run_command
 COMMANDS = {
     "list": ("show what is registered, or one entry's hyperparameters", "cli.listing:list_entries"),
     "download": ("get datasets", "cli.download:download"),
-    "check": ("check a dataset, an algorithm, a hook or an adapter before a sweep", "cli.check:check"),
+    "check": ("check this machine, a dataset, an algorithm, a hook or an adapter before a sweep", "cli.check:check"),
     "advise": ("find out whether DRM helps on a dataset", "cli.advise:advise"),
     "fit": ("train on all domains, and write one model file", "cli.fit:fit_command"),
     "predict": ("classify images or a table's rows with a trained model", "cli.predict:predict"),

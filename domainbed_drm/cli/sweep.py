@@ -70,6 +70,8 @@ def _closing_table(planned: Launch) -> str:
     options, rules = planned.options, ["training_domain", "oracle"]
     if not options.single_source and any(len(job.test_envs) == 2 for job in planned.jobs):
         rules.insert(1, "leave_one_out")
+    if any(job.folder.is_stopped() for job in planned.jobs):
+        rules = rules[:1]  # the others need every draw
     table = "single_source" if options.single_source else options.table or "benchmark"
     if table == "summary":
         folder = shlex.quote(options.output_dir)

@@ -37,6 +37,8 @@ def in_our_format(stored: StoredRun) -> list[StoredRun]:
     *earlier, last = by_target.values()
     # It may stop a run early, so a run has surely finished only if another follows it.
     reached_end = last[-1]["step"] >= (last[-1]["args"].get("steps") or last[-1]["args"].get("n_steps") or 5001) - 1
+    if any(records[-1]["step"] < max(own[-1]["step"] for own in by_target.values()) for records in earlier):
+        note("some of SWAD's runs ended early, so the oracle takes an earlier step of theirs")
     runs = [stored._replace(records=records, done=True) for records in earlier]
     return [*runs, stored._replace(records=last, done=stored.done or reached_end)]
 

@@ -14,6 +14,7 @@ from domainbed_drm.core.errors import InputError, abridged, log
 FORMAT_VERSION = 2
 RESULTS = "results.jsonl"
 DONE = "done"
+STOPPED = "stopped"  # by halving
 EVALUATIONS = "evaluations"  # in a sweep's folder: the jobs of sweep evaluate, laid out as a sweep of their own
 
 Record = dict[str, Any]
@@ -26,6 +27,7 @@ class StoredRun(NamedTuple):
     records: list[Record]
     done: bool
     damaged: bool  # whether any line had to be skipped
+    stopped: bool = False
 
 
 def accuracy_key(domain: int, split: str) -> str:

@@ -12,7 +12,7 @@ from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.files import atomic_writer, read_json, write_json
 from domainbed_drm.core.identity import describe_setting, differing_keys, identity_of
 from domainbed_drm.core.locks import Busy, claim, is_claimed
-from domainbed_drm.core.records import DONE, FORMAT_VERSION, RESULTS, check_version, read_records
+from domainbed_drm.core.records import DONE, FORMAT_VERSION, RESULTS, STOPPED, check_version, read_records
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,19 @@ class RunFolder:
 
     def is_done(self) -> bool:
         return os.path.exists(self._file(DONE))
+
+    def is_stopped(self) -> bool:
+        """Whether halving has stopped it."""
+        return os.path.exists(self._file(STOPPED)) and not self.is_done()
+
+    def has_ended(self) -> bool:
+        return self.is_done() or self.is_stopped()
+
+    def mark_stopped(self) -> None:
+        (self.path / STOPPED).touch()
+
+    def clear_stopped(self) -> None:
+        (self.path / STOPPED).unlink(missing_ok=True)
 
     def has_all_records(self, steps: Collection[int]) -> bool:
         """Whether a finished run still has its record of each of these steps. A file that can't be read passes."""

@@ -81,6 +81,7 @@ class RunSpec:
     device: str = option("auto", _DEVICE, "auto, cpu, cuda or cuda:N")
     loader_workers: int | None = option(None, whole(0, 256), "image loader processes; by default the cores, up to 8")
     save_interval: float = option(600.0, _SECONDS, "seconds between resumable checkpoints")
+    pause_at: int | None = option(None, whole(0), "save and end at the first record from this step on, as halving does")
     skip_model_save: bool = option(False, SWITCH, "write no model file")
     save_best_model: bool | None = option(
         None, SWITCH, "write model_best.pkl, as is usual; --no_save_best_model doesn't"
@@ -180,6 +181,7 @@ class RunSpec:
         info = self.info
         args = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
         args |= {"dataset": info.name, "hparams": json.dumps(self.hparams, sort_keys=True) if self.hparams else None}
+        del args["pause_at"]  # a run that paused has the records of one that didn't
         args["save_best_model"] = self.keeps_best_model
         if info.digest:
             args |= {"dataset_source": self.dataset, "dataset_digest": info.digest}

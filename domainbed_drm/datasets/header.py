@@ -38,7 +38,7 @@ def find_header(lines: Sequence[str], expected: Collection[str]) -> Header:
     candidates = "".join(after or before for after, before in beside) or _SEPARATORS
     separator = max(candidates, key=line.count)
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    return Header(skipped, separator, [cell.lstrip("# ") for cell in cells])
+    return Header(skipped, separator, cells)
 
 
 def position_of(name: str, names: Sequence[str], hint: str = "") -> int:

@@ -32,6 +32,7 @@ class Experiment:
     yardstick: Yardstick
     runs: dict[Slot, RunScores] = field(default_factory=dict)
     begun: set[Slot] = field(default_factory=set)  # unfinished runs too
+    stopped: dict[Slot, RunScores] = field(default_factory=dict)  # by halving, and finished in no other input
     predict_variant: str = ""
     hparam_names: frozenset[str] = frozenset()
     label: str = ""  # how its setting differs from that of others of its dataset and algorithm
@@ -82,6 +83,9 @@ class Experiment:
         pairs = (run for run in self.runs.values() if len(run.test_envs) == 2)
         return {v.name for variants in _distinct_descriptions(pairs) for v in variants if not v.comparable}
 
+    def is_halved(self, test_envs: tuple[int, ...]) -> bool:
+        return any(slot[0] == test_envs for slot in self.stopped)
+
     def holds_out(self, count: int) -> bool:
         return any(len(test_envs) == count for test_envs, _, _ in self.begun)
 
@@ -90,7 +94,7 @@ class Experiment:
         return [
             f"{'+'.join(self.domains[d] for d in test_envs)} (trial {trial}, draw {draw})"
             for test_envs, trial, draw in product(held_out, self.trials, self.draws)
-            if (test_envs, trial, draw) not in self.runs
+            if (test_envs, trial, draw) not in self.runs and (test_envs, trial, draw) not in self.stopped
         ]
 
 
@@ -110,7 +114,7 @@ def group_runs(runs: Sequence[RunScores], unrecorded: Sequence[str], include_inc
     if edited := edited_plugins(experiments):
         log.warning("the runs used different versions of the plugin %s", abridged(edited))
 
-    unfinished = [run.path for run in runs if not run.finished]
+    unfinished = [run.path for run in runs if not (run.finished or run.stopped)]
     if include_incomplete and unfinished:
         log.warning(
             "counted %s as if finished: %s", counted(len(unfinished), "incomplete run"), abridged(unfinished, 20)
@@ -197,7 +201,9 @@ def _experiments_of(runs: list[RunScores], include_incomplete: bool) -> list[Exp
             experiments[seed].hparam_names = frozenset(run.hparams)
         experiment = experiments[seed]
         experiment.begun.add(_slot(run))
-        if not (run.finished or include_incomplete):
+        if run.stopped and _slot(run) not in experiment.runs:  # finished twins come first
+            experiment.stopped.setdefault(_slot(run), run)
+        if run.stopped or not (run.finished or include_incomplete):
             continue
         first = experiment.runs.setdefault(_slot(run), run)
         if first.add_ons != run.add_ons and np.array_equal(first.steps, run.steps):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from domainbed_drm.core.errors import InputError, abridged, describe, log
-from domainbed_drm.core.records import DONE, EVALUATIONS, RESULTS, StoredRun, read_records
+from domainbed_drm.core.records import DONE, EVALUATIONS, RESULTS, STOPPED, StoredRun, read_records
 from domainbed_drm.results.pack import read_pack
 
 DEEPEST_SWEEP = 4  # levels below an input
@@ -30,7 +30,7 @@ def _read(folder: str, name: str) -> StoredRun:
         records = []
         if not isinstance(error, FileNotFoundError):
             log.warning("%s/%s: skipped, since its records can't be read (%s)", folder, name, describe(error))
-    return StoredRun(folder, records, done, bool(damaged))
+    return StoredRun(folder, records, done, bool(damaged), not done and os.path.exists(f"{folder}/{STOPPED}"))
 
 
 def run_folders(root: Path, depth: int = DEEPEST_SWEEP) -> Iterator[str]:

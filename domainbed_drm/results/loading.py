@@ -47,6 +47,7 @@ class RunScores:
     predict_variant: str
     hparams: Mapping[str, Any]
     finished: bool
+    stopped: bool  # by halving
     attempt: int  # 0 for the latest of those in its file
     not_finite: frozenset[tuple[str, int]]  # the variants and steps with logits that aren't
     has_last_step: bool
@@ -195,6 +196,7 @@ def _scores(stored: StoredRun, records: list[Record], attempt: int, is_shared: b
         predict_variant=last.get("predict_variant", ""),
         hparams=last.get("hparams") or {},
         finished=stored.done and not is_cut and (reached_end or not is_shared),
+        stopped=stored.stopped,
         attempt=attempt,
         not_finite=frozenset((name, r["step"]) for r in records if "not_finite" in r for name in r["not_finite"]),
         has_last_step=reached_end or not (stored.damaged and stored.done),

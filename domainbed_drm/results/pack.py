@@ -18,6 +18,7 @@ def write_pack(path: Path, runs: Iterable[StoredRun]) -> None:
         packed.write(json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION}).encode() + b"\n")
         for run in runs:
             entry = {"name": Path(run.path).name, "done": run.done, "damaged": run.damaged, "records": run.records}
+            entry |= {"stopped": True} if run.stopped else {}
             line = json.dumps(strict(entry), separators=(",", ":"))
             if len(line) >= MAX_RUN_MB * 2**20:
                 raise InputError(f"can't pack {run.path}: its records pass the limit of {MAX_RUN_MB} MB for a run")
@@ -34,7 +35,8 @@ def read_pack(path: Path) -> Iterator[StoredRun]:
                 entry = json.loads(line)
                 if not all(is_record(record, path) for record in entry["records"]):
                     raise ValueError("it holds something other than records")
-                yield StoredRun(f"{path}/{entry['name']}", entry["records"], entry["done"], entry["damaged"])
+                state = entry["done"], entry["damaged"], entry.get("stopped", False)
+                yield StoredRun(f"{path}/{entry['name']}", entry["records"], *state)
     except InputError:
         raise
     except OSError as error:

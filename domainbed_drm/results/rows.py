@@ -14,13 +14,17 @@ from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.variants import Variant
 from domainbed_drm.results.experiments import Experiment, edited_plugins
 from domainbed_drm.results.loading import IN, OUT, RunScores
-from domainbed_drm.results.selection import ByTrial, select, winners
+from domainbed_drm.results.selection import ByTrial, select, survives_halving, winners
 from domainbed_drm.results.versions import COPY
 
 PRINTED_NAMES = {"DRM_CORAL": "DRM+CORAL", "DRM_MIRO": "DRM+MIRO", "ERM_Gray": "ERM (gray)"}
 TRANSDUCTIVE_MARK = "*"
 TRANSDUCTIVE_NOTE = "Transductive: each group of test samples chooses together, and must come from one domain."
 WHOLE_SPLIT_NOTE = "Transductive: it sees the unlabelled inputs of the split that it is scored on."
+HALVED_NOTE = (
+    "X on {}: halving stopped draws by their source validation accuracy, and any other selection needs them all. The "
+    "same launch without --halving finishes them."
+)
 ORACLE_NOTE = "The oracle selects with labels of the held-out domain, so it is not a domain-generalization result."
 
 
@@ -113,7 +117,7 @@ def setting_notes(experiments: Sequence[Experiment]) -> list[str]:
 
 def fairness_notes(experiments: Sequence[Experiment]) -> list[str]:
     """What makes these rows of one dataset unfit to compare, with each other or with published ones."""
-    notes = _unequal_search_notes(experiments)
+    notes = _unequal_search_notes(experiments) + _halving_notes(experiments)
     dataset, names_with = experiments[0].dataset, defaultdict(list)
     for experiment in experiments:
         names_with[abridged(experiment.data_differences, 8)].append(experiment.labelled_algorithm)
@@ -123,6 +127,12 @@ def fairness_notes(experiments: Sequence[Experiment]) -> list[str]:
     if len({(e.setting.get(COPY), e.setting.get("data")) for e in experiments}) > 1:
         notes.append(f"The rows are from different copies of {dataset}, and can't be compared.")
     return notes
+
+
+def _halving_notes(experiments: Sequence[Experiment]) -> list[str]:
+    halved = [f"{e.labelled_algorithm}: {len(e.stopped):,} of {len(e.begun):,}" for e in experiments if e.stopped]
+    where = f"on {experiments[0].dataset} early, by source validation"
+    return [f"Successive halving stopped runs {where} ({'; '.join(halved)})."] if halved else []
 
 
 def dataset_title(experiments: Sequence[Experiment]) -> str:
@@ -163,6 +173,9 @@ def missing_notes(experiments: Sequence[Experiment], rule: str) -> list[str]:
         notes.append(f"Missing: no run on {experiments[0].dataset} holds out {abridged(absent, 8)} alone.")
     for experiment in experiments:
         needed: list[tuple[int, ...]] = [(domain,) for domain in domains]
+        if experiment.stopped and rule == "leave_one_out":
+            notes += unscored_notes(experiment, rule, needed)
+            continue
         if rule == "leave_one_out" and not experiment.holds_out(2):
             without_pairs.append(experiment)
             continue
@@ -201,6 +214,8 @@ def unscored_notes(experiment: Experiment, rule: str, held_out: Iterable[tuple[i
     """Of the runs that selection can't weigh, and the selected models that have no score to show."""
     yardstick = experiment.yardstick
     notes: list[str] = []
+    if experiment.stopped and not survives_halving(experiment, rule):
+        return [HALVED_NOTE.format(experiment.dataset)]
     singles = [run for run in experiment.runs.values() if len(run.test_envs) == 1]
     if rule == "oracle" and any(
         np.isnan(run.scores[0, :, run.test_envs[0], OUT]).all() for run in singles if yardstick.is_usual

@@ -91,6 +91,8 @@ def winners(
     experiment: Experiment, rule: str, test_envs: tuple[int, ...], target: int
 ) -> Iterator[tuple[int, str, Selected]]:
     """With each one's trial and variant. Where its test score is missing, no other model takes its place."""
+    if experiment.is_halved(test_envs) and not survives_halving(experiment, rule):
+        return
     left_out = experiment.incomparable if rule == "leave_one_out" else set()
     picking = [variant for variant in experiment.described.values() if variant.picks_from]
     following = [variant.name for variant in experiment.described.values() if _follows(variant, rule)]
@@ -107,6 +109,11 @@ def winners(
         for variant in following if "" in best else ():
             best[variant] = _on_the_same_model(best[""], variant, target)
         yield from ((trial, variant, selected) for variant, selected in best.items() if variant not in left_out)
+
+
+def survives_halving(experiment: Experiment, rule: str) -> bool:
+    """Halving keeps the draws that the sources' validation accuracy favours. Another rule might want any other."""
+    return rule == "training_domain" and experiment.yardstick.select_by.name == ACCURACY
 
 
 def _follows(variant: Variant, rule: str) -> bool:

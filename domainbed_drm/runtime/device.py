@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -30,23 +31,38 @@ def torch_settings(device: torch.device) -> Iterator[None]:
     """DomainBed's settings. Whatever a job changes of these, the next job in this process finds as they were."""
     cudnn = torch.backends.cudnn
     threads, dtype, gradients = torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()
-    matmul, strict = torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()
+    strict = torch.are_deterministic_algorithms_enabled()
     cudnn_flags = cudnn.deterministic, cudnn.benchmark
     cudnn.deterministic, cudnn.benchmark = True, False
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.reset_peak_memory_stats(device)
     try:
-        yield
+        with _float32_settings_kept():
+            yield
     finally:
         torch.set_num_threads(threads)
         torch.set_default_dtype(dtype)
         torch.set_grad_enabled(gradients)
         cudnn.deterministic, cudnn.benchmark = cudnn_flags
-        if torch.get_float32_matmul_precision() != matmul:
-            torch.set_float32_matmul_precision(matmul)
         if torch.are_deterministic_algorithms_enabled() != strict:
             torch.use_deterministic_algorithms(strict)
+
+
+@contextmanager
+def _float32_settings_kept() -> Iterator[None]:
+    """torch has an old and a new interface for TF32, and refuses to read the old once they disagree."""
+    backends: Any = torch.backends
+    holders = [backends, backends.cuda.matmul, backends.cudnn, backends.cudnn.conv, backends.cudnn.rnn]
+    holders += [backends.mkldnn, backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    with ExitStack() as restoring:  # last in, first out: the old interface, and then the new from the top down
+        for holder in reversed(holders):
+            restoring.callback(setattr, holder, "fp32_precision", holder.fp32_precision)
+        with suppress(RuntimeError):
+            restoring.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+        with suppress(RuntimeError):
+            restoring.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        yield
 
 
 def peak_memory_gb(device: torch.device) -> float:
@@ -68,7 +84,7 @@ def wait_for(device: torch.device) -> None:
 
 # cuBLAS and cuDNN raise plain RuntimeErrors, which only their text tells apart.
 def is_out_of_gpu_memory(error: BaseException) -> bool:
-    return bool(re.search(r"(CUDA|HIP).*out of memory|_ALLOC_FAILED|^OutOfMemoryError", describe(error)))
+    return bool(re.search(r"(CUDA|HIP).*out of memory|_ALLOC(ATION)?_FAILED|^OutOfMemoryError", describe(error)))
 
 
 def is_machine_fault(error: BaseException) -> bool:

@@ -13,6 +13,7 @@ from domainbed_drm.core.selection import best_steps
 from domainbed_drm.results.experiments import Experiment, group_runs
 from domainbed_drm.results.loading import RunScores, load_runs
 from domainbed_drm.results.selection import source_merit
+from domainbed_drm.results.versions import COPY
 
 
 class SweepChoice(NamedTuple):
@@ -24,10 +25,14 @@ class SweepChoice(NamedTuple):
 def choose_from_sweep(sweep: str | Path, dataset: str | None, algorithm: str | None) -> SweepChoice:
     """A draw's curves are averaged over the held-out domains. No held-out domain's score is read."""
     experiments = group_runs(*load_runs([sweep], details=True), include_incomplete=False)
-    experiments = _only(_only(experiments, "dataset", dataset, sweep), "algorithm", algorithm, sweep)
+    if len({experiment.dataset for experiment in experiments}) > 1:  # else `dataset` may be a larger copy of the one
+        experiments = _only(experiments, "dataset", dataset, sweep)
+    experiments = _only(experiments, "algorithm", algorithm, sweep)
+    if len({(e.domains, e.setting.get("data"), e.setting.get(COPY)) for e in experiments}) > 1:
+        raise InputError(f"{sweep} has runs on different data, whose validation can't be compared; name one sweep")
     by_draw = defaultdict(list)
     for experiment in experiments:
-        for run in experiment.runs.values():
+        for run in (experiment.runs | experiment.stopped).values():
             if len(run.test_envs) == 1 and "format_version" in run.details.last:
                 by_draw[experiment, json.dumps(run.hparams, sort_keys=True)].append(run)
     if not by_draw:
@@ -51,8 +56,8 @@ def _only(experiments: Sequence[Experiment], kind: str, name: str | None, sweep:
 def _best_step(runs: Sequence[RunScores]) -> SweepChoice:
     first = runs[0]
     variant = next((own.name for own in first.described if own.recommended and own.name in first.variants), "")
-    curve = np.mean(
-        [source_merit(run)[run.variants.index(variant) if variant in run.variants else 0] for run in runs], axis=0
-    )
+    curves = [source_merit(run)[run.variants.index(variant) if variant in run.variants else 0] for run in runs]
+    shortest = min(map(len, curves))  # halving may have stopped some
+    curve = np.mean([own[:shortest] for own in curves], axis=0)
     step = int(best_steps(curve))
     return SweepChoice(first, int(first.steps[step]) + 1, float(curve[step]))

@@ -189,7 +189,7 @@ def _lacks_metrics(run: RunScores) -> bool:
 def _new_selectors(run: RunScores) -> list[str]:
     """Those that are registered now, and that a run with selectors didn't score."""
     known = {v.settings["selector"] for v in run.described if v.family == Family.SELECTOR and not v.afterwards}
-    new = [name for name in SELECTORS if known and name not in known]
+    new = [name for name in SELECTORS.added() if known and name not in known]
     if new:
         from domainbed_drm.algorithms.drm.selectors import learns_in_training
 
@@ -199,6 +199,8 @@ def _new_selectors(run: RunScores) -> list[str]:
 
 
 def _refuse_unfit_members(experiment: Experiment, ensemble: str, runs: Sequence[RunScores]) -> None:
+    if experiment.is_halved(runs[0].test_envs):
+        raise InputError(f"{ensemble} needs every draw, and halving stopped some; launch again without --halving")
     if len(runs) < 2:
         raise InputError(f"{ensemble} takes the draws of a cell together, and {experiment.name} has a cell with one")
     starts = {run.start for run in runs}

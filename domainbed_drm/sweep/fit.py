@@ -72,7 +72,11 @@ def _chosen_in(sweep: str, given: Mapping[str, Any]) -> dict[str, Any]:
     args, declared = run.details.last["args"], declared_hparams(ALGORITHMS[run.algorithm])
     chosen = {name: args[name] for name in _FROM_THE_SWEEP if args.get(name) is not None}
     chosen |= {"dataset": args.get("dataset_source", run.dataset), "steps": steps} | dict(given)
-    known = declared.keys() | dataset_info(chosen["dataset"], chosen.get("dataset_options")).hparams.keys()
+    chosen["dataset_options"] = (args.get("dataset_options") or {}) | given.get("dataset_options", {})
+    info = dataset_info(chosen["dataset"], chosen["dataset_options"])
+    if (info.name, info.digest) != (run.dataset, args.get("dataset_digest", "")):
+        log.warning("%s isn't the data that the sweep ran on, so its choice may not suit it", chosen["dataset"])
+    known = declared.keys() | info.hparams.keys()
     chosen["hparams"] = {name: run.hparams[name] for name in known if name in run.hparams} | given.get("hparams", {})
     say(
         f"The sweep chose draw {run.draw} of trial {run.trial}, with {counted(steps, 'step')}: its validation accuracy "

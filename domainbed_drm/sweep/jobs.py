@@ -166,7 +166,8 @@ def _held_out(info: DatasetInfo, options: SweepOptions) -> Iterator[tuple[int, .
 
 
 def _has_pairs(info: DatasetInfo, options: SweepOptions) -> bool:
-    return len(info.domains) > 2 and not (options.single_test_envs or options.single_source)
+    """Only leave-one-out reads them, and that rule needs every draw."""
+    return len(info.domains) > 2 and not (options.single_test_envs or options.single_source or options.halving)
 
 
 def _count_in_a_draw(options: SweepOptions, dataset: str, names: Collection[str]) -> int:

@@ -9,13 +9,15 @@ from typing import NamedTuple
 from domainbed_drm.core.console import progress_bar, say
 from domainbed_drm.core.errors import InputError, Unfinished, abridged, counted, log
 from domainbed_drm.core.files import check_writable, make_folder
+from domainbed_drm.core.halving import rung_steps
 from domainbed_drm.core.identity import describe_setting
 from domainbed_drm.core.locks import check_locking
 from domainbed_drm.core.plugins import live_classes
 from domainbed_drm.core.records import recorded_steps
-from domainbed_drm.core.registry import LAUNCHERS
+from domainbed_drm.core.registry import ALGORITHMS, LAUNCHERS
+from domainbed_drm.sweep.halving import Halving, cell_of
 from domainbed_drm.sweep.jobs import Job, distinct_specs, make_jobs
-from domainbed_drm.sweep.launchers.base import Launcher
+from domainbed_drm.sweep.launchers.base import JobEnd, Launcher
 from domainbed_drm.sweep.options import SweepOptions
 from domainbed_drm.sweep.preflight import Preflight, refuse_other_copies, refuse_renamed_data, warn_of_finished_runs
 from domainbed_drm.sweep.state import State, SweepFolder
@@ -53,7 +55,8 @@ class Launch:
             log.warning("records are missing from %s, which will run again: %s", counted(len(self.cut), "job"), listed)
         self.states |= {job.id: State.INTERRUPTED for job in self.cut}
         self.finished = [job for job in self.jobs if self.states[job.id] == State.DONE]
-        self.pending = [job for job in self.jobs if self.states[job.id] != State.DONE]
+        ended = (State.DONE, State.STOPPED) if options.halving else (State.DONE,)
+        self.pending = [job for job in self.jobs if self.states[job.id] not in ended]
         # Jobs that failed before go last, so that they can't pass for a sweep whose first jobs all fail.
         self.pending.sort(key=lambda job: self.states[job.id] == State.FAILED)
 
@@ -75,15 +78,21 @@ class Launch:
             job.folder.checkpoint.unlink(missing_ok=True)  # left by a kill at the very end
         for job in self.cut:
             job.folder.reopen(self._steps_of(job))
+        for job in self.pending:
+            if self.states[job.id] == State.STOPPED:
+                job.folder.clear_stopped()
         with self.sweep.announce(self.jobs):
             errors = self._follow() if self.pending else {}
         if self.pending and not self.launcher.waits and not errors:
             folder = shlex.quote(self.options.output_dir)
             say(f"To follow it: python -m domainbed_drm.sweep status --output_dir {folder}")
             return None
-        unfinished = [job for job in self.jobs if not job.folder.is_done()]
-        causes = [errors[job] for job in unfinished if job in errors]
-        return Tally(len(self.jobs) - len(unfinished), len(causes), len(unfinished) - len(causes), *causes[:1])
+        unfinished = [job for job in self.jobs if not job.folder.has_ended()]
+        causes = [errors[job.id] for job in unfinished if job.id in errors]
+        if causes and self.options.halving:
+            log.warning("a failed draw holds up the others of its cell; without --halving they would go on")
+        done = sum(job.folder.is_done() for job in self.jobs)
+        return Tally(done, len(causes), len(unfinished) - len(causes), *causes[:1])
 
     @contextmanager
     def _checking(self) -> Iterator[None]:
@@ -103,7 +112,17 @@ class Launch:
             if where := self.launcher.check():
                 what += f", {where}"
         verb = "Would run" if self.options.dry_run else "About to run"
-        return f"{verb} {what}. {self._preflight()}"
+        return f"{verb} {what}. {self._halving_note()}{self._preflight()}"
+
+    def _halving_note(self) -> str:
+        specs = distinct_specs(self.pending) if self.options.halving else []
+        for spec in specs:
+            if not getattr(ALGORITHMS[spec.algorithm], "RESUMABLE", True):
+                log.warning("%s can't pause and resume, so halving stops none of its draws", spec.algorithm)
+            if not rung_steps(spec.steps, spec.checkpoint_freq):
+                raise InputError("--halving needs records in mid-run to decide by; lower --checkpoint_freq")
+        rungs = dict.fromkeys(abridged(rung_steps(spec.steps, spec.checkpoint_freq)) for spec in specs)
+        return f"Halving stops the worse draws at the steps {' or '.join(rungs)}. " if rungs else ""
 
     def _make_jobs(self) -> list[Job]:
         jobs = make_jobs(self.options, skip_missing_data=self.options.dry_run)
@@ -117,7 +136,7 @@ class Launch:
         for check in preflight.checks():
             with self._checking():
                 check()
-        return preflight.disk_note(self.sweep.path)
+        return preflight.disk_note(self.sweep.path, self.options.halving)
 
     def _steps_of(self, job: Job) -> Sequence[int]:
         """Those at which it writes a record."""
@@ -140,16 +159,28 @@ class Launch:
         by_state = states_text(Counter(self.states.values()))
         return f"{counted(len(self.jobs), 'job')} in {self.options.output_dir}: {by_state}."
 
-    def _follow(self) -> dict[Job, str]:
-        """The cause of each failure."""
+    def _ends(self) -> Iterator[tuple[JobEnd, int]]:
+        """Each with the number of jobs that it settles."""
+        if not self.options.halving:
+            yield from ((JobEnd(*end), 1) for end in self.launcher.run(self.pending) or ())
+            return
+        unsettled = set(map(cell_of, self.pending))
+        halving = Halving([job for job in self.jobs if cell_of(job) in unsettled])
+        # register_launcher asks for no base class
+        run_halving = getattr(type(self.launcher), "run_halving", Launcher.run_halving)
+        for end in run_halving(self.launcher, halving):
+            yield end, bool(end.error or end.job.folder.is_done()) + halving.take_stopped_count()
+
+    def _follow(self) -> dict[str, str]:
+        """The cause of each failure, by job id."""
         errors = {}
         kinds_shown = set()
         with progress_bar(len(self.pending), "job", visible=self.launcher.waits) as progress:
-            for job, error in self.launcher.run(self.pending) or ():
-                progress.update()
+            for (job, error), settled in self._ends():
+                progress.update(settled)
                 if not error:
                     continue
-                errors[job] = error
+                errors[job.id] = error
                 if job.folder.failure() is None:
                     job.folder.write_failure(error)
                 say(f"failed: {job}: {error}\n  log: {job.folder.err_log}")

@@ -13,6 +13,7 @@ class Assignment(NamedTuple):
     spec: RunSpec
     cores: int
     classes: bytes  # from `pack_classes`
+    needs_gpu: bool = False
 
 
 class Logged(NamedTuple):
@@ -33,6 +34,7 @@ class Pulse(NamedTuple):
 
 class End(Enum):
     DONE = auto()
+    PAUSED = auto()  # at a rung
     STOPPED = auto()
     BUSY = auto()  # another launcher has the job
     FAILED = auto()

@@ -57,6 +57,8 @@ class SweepModels:
         """The files of the models that no cell of any table selects, under any rule and for any variant."""
         selected = {won.model for experiment in self.experiments for won in winners_of(experiment, list(RULES))}
         undecided = {run.key for experiment in self.experiments for run in _awaiting_pairs(experiment)}
+        # Once the stopped draws have been finished, any rule may select any of these.
+        undecided |= {run.key for e in self.experiments for run in e.runs.values() if e.is_halved(run.test_envs)}
         models = [model for model in self.files if model not in selected and model.run not in undecided]
         return sorted(file for model in models for file in self.files[model])
 

@@ -13,7 +13,7 @@ _NAMES = Several(NAME, may_be_empty=False)
 SHARED_RUN_OPTIONS = {
     name: declared
     for name, declared in RUN_OPTIONS.items()
-    if declared.affects is not Affects.PLACE and name not in ("output_dir", "single_source")
+    if declared.affects is not Affects.PLACE and name not in ("output_dir", "single_source", "pause_at")
 }
 
 
@@ -36,6 +36,9 @@ class SweepOptions:
     test_envs: Sequence[int] = option((), RUN_OPTIONS["test_envs"].kind, "sweep only these held-out domains, by index")
     single_test_envs: bool = option(False, SWITCH, "hold out single domains only; leave-one-out needs pairs too")
     single_source: bool = option(False, SWITCH, "train on each domain alone, and hold out all the others")
+    halving: bool = option(
+        False, SWITCH, "stop the worse half of the draws at an eighth, a quarter and half of the steps"
+    )
     skip_confirmation: bool = option(False, SWITCH, "don't ask first")
     dry_run: bool = option(False, SWITCH, "print the jobs and change nothing")
     table: str | None = option(None, choice("benchmark", "summary"), "the table to end with; summary is a short one")

@@ -102,16 +102,18 @@ class Preflight:
         except Exception as error:
             raise InputError(f"can't open the dataset {spec.info.name}: {describe(error)}") from error
 
-    def disk_note(self, output_dir: Path) -> str:
+    def disk_note(self, output_dir: Path, halving: bool = False) -> str:
         """How much the jobs' models will take, going by the size of their encoders."""
         total, counts = 0, Counter(id(job.shared) for job in self.jobs)
         for spec in (job.shared for job in self._kinds):
-            if spec.skip_model_save or _needs(spec) not in self._encoder_bytes:
+            if _needs(spec) not in self._encoder_bytes:
                 continue
             every = math.ceil((spec.steps - 1) / spec.checkpoint_freq) + 1 if spec.save_model_every_checkpoint else 0
             models = 1 + len([name for name in spec.hooks if name not in LOGGING_HOOKS])
-            files = models * (1 + spec.keeps_best_model + every)
+            files = 0 if spec.skip_model_save else models * (1 + spec.keeps_best_model + every)
             files += spec.keeps_best_model * _class_of(spec).RECOMMENDED_VARIANTS
+            if halving:  # a checkpoint holds as much as the model files, and Adam's two moments
+                files = max(files, models) + 2
             encoders = len(spec.info.domains) - 1 if _class_of(spec).ENCODER_PER_DOMAIN else 1
             total += counts[id(spec)] * files * encoders * self._encoder_bytes[_needs(spec)]
         if not total:
@@ -119,6 +121,8 @@ class Preflight:
         existing = next(path for path in (output_dir, *output_dir.absolute().parents) if path.exists())
         if total > (free := shutil.disk_usage(existing).free):
             log.warning("the models won't fit: %s has only %s free", existing, size_text(free))
+        if halving:
+            return f"Their models, and the checkpoints of stopped draws, will take up to {size_text(total)} of disk."
         advice = "--skip_model_save writes none, and sweep trim later removes those that no table selects"
         return f"Their models will take about {size_text(total)} of disk; {advice}."
 

@@ -19,6 +19,7 @@ from domainbed_drm.sweep.launchers.base import QueueUnavailable, launcher_classe
 
 class State(StrEnum):
     DONE = "done"
+    STOPPED = "stopped"  # by halving
     RUNNING = "running"
     QUEUED = "queued"
     FAILED = "failed"
@@ -95,6 +96,8 @@ class SweepFolder:
                 return State.RUNNING
             if run.is_done():  # it ended between the two looks
                 return State.DONE
+            if run.is_stopped():
+                return State.STOPPED
             if run.failed_since(queued.get(job_id, 0)):
                 return State.FAILED
             return State.QUEUED if job_id in queued else State.INTERRUPTED

@@ -37,6 +37,8 @@ def summarise(sweep: SweepFolder) -> dict[str, Any]:
                 timings.append(progress["seconds"] / progress["steps"])
         if state == State.DONE:
             entry["steps_done"] = job.steps
+        elif state == State.STOPPED:
+            entry["steps"] = entry["steps_done"]
         elif state == State.FAILED:
             run = sweep.run(job_id)
             entry |= {"error": run.failure() or "unknown", "error_kind": run.failure_kind(), "log": str(run.err_log)}
@@ -78,15 +80,19 @@ def status_text(summary: dict[str, Any]) -> str:
         groups[job["dataset"], job["algorithm"]][job["state"]] += 1
         if "error" in job:
             failures[job["error_kind"]].append(job)
-    rows = [[*key, *(counts[state] for state in State)] for key, counts in sorted(groups.items())]
-    rows.append(["all", "", *(summary[state] for state in State)])
+    states = [state for state in State if state != State.STOPPED or summary[state]]
+    rows = [[*key, *(counts[state] for state in states)] for key, counts in sorted(groups.items())]
+    rows.append(["all", "", *(summary[state] for state in states)])
     lines = [
-        tabulate(rows, ["dataset", "algorithm", *(state.replace("_", " ") for state in State)], disable_numparse=[0, 1])
+        tabulate(
+            rows, ["dataset", "algorithm", *(state.replace("_", " ") for state in states)], disable_numparse=[0, 1]
+        )
     ]
 
     total = counted(len(summary["jobs"]), "job")
-    progress = f"\n{summary['done']:,} of {total} done; {summary['progress']:.1%} of the steps."
-    if summary["done"] + summary["failed"] == len(summary["jobs"]):
+    stopped = f", and {summary['stopped']:,} stopped by halving" * bool(summary["stopped"])
+    progress = f"\n{summary['done']:,} of {total} done{stopped}; {summary['progress']:.1%} of the steps."
+    if summary["done"] + summary["stopped"] + summary["failed"] == len(summary["jobs"]):
         lines.append(progress)
     elif summary["seconds_left"] is None:
         lines.append(f"{progress} Time left: not known yet.")

@@ -27,7 +27,9 @@ from domainbed_drm.core.scoring_spec import ScoringSpec
 from domainbed_drm.core.spec import RunSpec
 from domainbed_drm.core.warm import keep_warm
 from domainbed_drm.runtime import device
+from domainbed_drm.runtime.gpu import require_gpu
 from domainbed_drm.sweep.messages import Assignment, End, Logged, MemoryShare, Outcome, Pulse
+from domainbed_drm.training.learner import TRIAL_STEPS
 from domainbed_drm.training.run import Run
 from domainbed_drm.training.scoring import Scoring
 
@@ -76,16 +78,21 @@ def _output_to(folder: RunFolder) -> Iterator[None]:
             os.close(original)
 
 
-def _work(spec: RunSpec, cores: int, connection: Connection) -> bool:
+def _work(spec: RunSpec, cores: int, connection: Connection) -> End:
     if isinstance(spec, ScoringSpec):
         with Scoring(spec, cores) as scoring, _ReportingStop(connection).on_signals() as stop:
-            return scoring.score(stop)
+            return End.DONE if scoring.score(stop) else End.STOPPED
     # Until training starts there is nothing to save, and a stop signal simply ends the process.
     with Run(spec, cores) as run, _ReportingStop(connection).on_signals() as stop:
-        gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        if gpu not in ("", "-1") and spec.device == "auto" and run.device.type == "cpu":
-            log.warning("torch can't use GPU %s, so its jobs run on the CPU", gpu)
-        return run.train(stop, lambda line, steps: connection.send(MemoryShare(device.memory_share(run.device))))
+
+        def report_memory(line: str, steps_done: int) -> None:
+            # A method that takes turns, as DANN does, needs far less in its first steps.
+            if run.learner.steps_here >= TRIAL_STEPS or steps_done == run.spec.steps:
+                connection.send(MemoryShare(device.memory_share(run.device)))
+
+        if run.train(stop, report_memory):
+            return End.DONE
+        return End.PAUSED if run.is_paused else End.STOPPED
 
 
 @cache
@@ -94,7 +101,7 @@ def _adopt(classes: bytes) -> None:
 
 
 def _attempt(assignment: Assignment, connection: Connection) -> Outcome:
-    spec, cores, classes = assignment
+    spec, cores, classes, needs_gpu = assignment
     folder = RunFolder(Path(spec.output_dir))
     try:
         folder.path.mkdir(exist_ok=True)
@@ -105,7 +112,9 @@ def _attempt(assignment: Assignment, connection: Connection) -> Outcome:
                 load_plugins(spec.plugin)
                 _adopt(classes)
                 folder.refuse_other_run(spec.args())
-                return Outcome(End.DONE if _work(spec, cores, connection) else End.STOPPED)
+                if needs_gpu and spec.device != "cpu":
+                    require_gpu()
+                return Outcome(_work(spec, cores, connection))
     except Busy:
         return Outcome(End.BUSY)
     except (Exception, SystemExit) as error:

@@ -1,5 +1,6 @@
 """A saved model in use: from raw inputs to the names of classes."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 class Deployed:
     def __init__(self, model: Any, saved: Mapping[str, Any]):
         self.model, self.classes, self.preprocessing = model, list(saved["classes"]), raw_inputs_of(saved)
+        if isinstance(self.preprocessing, TableInputs):
+            self.classes = _typed(self.classes)
         self.algorithm = saved["args"]["algorithm"]
         self.heads: list[str] = []
         if isinstance(model, DRM):
@@ -39,11 +42,12 @@ class Deployed:
     def classify(self, inputs: Any) -> "pd.DataFrame":
         """A row for each input, with its `class`, that class's probability as `confidence`, and DRM's weights.
 
-        It takes image files, folders and PIL images; or a DataFrame, an array or a table's file; or a prepared tensor.
+        It takes image files, folders and PIL images; or a DataFrame, an array or a table's file. For a model of
+        images, a tensor counts as prepared.
         """
         import pandas as pd
 
-        if isinstance(inputs, Tensor):
+        if isinstance(inputs, Tensor) and not self.preprocessing.takes(inputs):
             reader, samples = RawInputs(), Samples(pd.DataFrame(index=range(len(inputs))), inputs)
         else:
             reader, samples = self.preprocessing, self.preprocessing.samples(inputs)
@@ -85,3 +89,10 @@ class Deployed:
             logits, weights = model.predict(x), x.new_empty(0, len(x))
         confidence, predicted = as_class_logits(logits[None], len(x))[0].softmax(dim=1).max(dim=1)
         return torch.stack([row.double() for row in (predicted, confidence, *weights)], dim=1)
+
+
+def _typed(classes: list[str]) -> list[Any]:
+    """As a DataFrame's column of labels has them, so that the two can be compared."""
+    if classes == ["False", "True"]:
+        return [False, True]
+    return list(map(int, classes)) if all(re.fullmatch(r"0|-?[1-9]\d*", name) for name in classes) else classes

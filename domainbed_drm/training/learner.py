@@ -28,6 +28,7 @@ class Learner:
         self.view = blueprint.build(device, output_dir)
         self.algorithm: Trainable = self.view.algorithm
         self.compiled = compiled
+        self.steps_here = 0  # in this process
         self.lost: list[str] = []  # the attributes that a resume couldn't bring back
         set_precision(self.algorithm, precision)
         if compiled:
@@ -43,6 +44,7 @@ class Learner:
             torch.compiler.cudagraph_mark_step_begin()
         metrics = self.algorithm.update(minibatches, unlabeled)
         self.view.step += 1
+        self.steps_here += 1
         return metrics
 
     def state_dict(self) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from domainbed_drm.networks.encoder import Encoder
 # Past its own limit torch would run eagerly without a word, and a job's rounding would depend on the jobs before it.
 _MOST_GRAPHS = 256
 _MOST_SHAPES = 24
-_shapes_compiled: set[object] = set()
+_MOST_MODELS = 16  # kernels are reused, but each model's weights record new CUDA graphs, and the old ones stay
+_compiled_for: list[object] = []  # the shapes of each model since the last reset
 
 
 def encoders_of(algorithm: nn.Module) -> list[Encoder]:
@@ -32,14 +33,14 @@ def set_precision(algorithm: nn.Module, precision: str) -> None:
 
 
 def compile_encoders(algorithm: nn.Module, device: torch.device, shapes: object) -> None:
-    """Weights are inputs of the graphs, so a later job with the same `shapes` compiles nothing."""
+    """Weights are inputs of the graphs, so a later job with the same `shapes` compiles no kernel."""
     if not encoders_of(algorithm):
         raise ValueError("it doesn't use our Featurizer")
-    if shapes not in _shapes_compiled and len(_shapes_compiled) >= _MOST_SHAPES:
+    if len({*_compiled_for, shapes}) > _MOST_SHAPES or (device.type == "cuda" and len(_compiled_for) >= _MOST_MODELS):
         torch.compiler.reset()
         _compiled.cache_clear()
-        _shapes_compiled.clear()
-    _shapes_compiled.add(shapes)
+        _compiled_for.clear()
+    _compiled_for.append(shapes)
     for encoder in encoders_of(algorithm):
         encoder.compiled = _compiled(type(encoder).encode, device.type == "cuda")
 

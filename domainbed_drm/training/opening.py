@@ -4,6 +4,7 @@ import torch
 
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.runtime.gpu import require_gpu
 from domainbed_drm.runtime.randomness import seed_everything
 from domainbed_drm.training.cached_domains import use_cache
 from domainbed_drm.training.data import RunData, open_data, report_on_data
@@ -16,6 +17,8 @@ def load_data(
     spec: RunSpec, hparams: Hparams, device: torch.device, cores: int, *, check_images: bool = False
 ) -> tuple[RunData, Loader]:
     """Seeds the process, and sets its threads. The caller closes the loader."""
+    if device.type == "cuda":
+        require_gpu(device.index or 0)
     torch.set_num_threads(cores)
     seed_everything(spec.start_seed)
     data = open_data(spec, hparams)

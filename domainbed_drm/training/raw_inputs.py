@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from domainbed_drm.core.catalogue import CATALOGUE
-from domainbed_drm.core.errors import InputError, abridged
+from domainbed_drm.core.errors import InputError, abridged, log
 from domainbed_drm.datasets.images.decoding import as_rgb, decode, refuse_faulty
 from domainbed_drm.datasets.images.domain import Preprocessing, channels_first
 from domainbed_drm.datasets.images.folders import FolderScan
@@ -31,8 +31,7 @@ class RawInputs:
     def __call__(self, given: Any) -> Tensor:
         return self.tensors(self.samples(given).items)
 
-    @staticmethod
-    def takes(given: Any) -> bool:
+    def takes(self, given: Any) -> bool:
         """Whether these are raw inputs, and not tensors or batches of them."""
         import pandas as pd
 
@@ -89,6 +88,10 @@ class TableInputs(RawInputs):
 
         self.encoding = TableEncoding(**stored)
 
+    def takes(self, given: Any) -> bool:
+        """Embeddings often come as a tensor, which has the shape of a prepared one."""
+        return isinstance(given, Tensor) or super().takes(given)
+
     def samples(self, given: Any) -> Samples:
         if isinstance(given, list) and len(given) == 1 and isinstance(given[0], str):  # from the command line
             (given,) = given
@@ -111,8 +114,8 @@ class TableInputs(RawInputs):
 
         if isinstance(given, pd.DataFrame):
             return given
-        if isinstance(given, np.ndarray):
-            return self._of_array(frame_of_inputs(given))
+        if isinstance(given, np.ndarray | Tensor):
+            return self._of_array(frame_of_inputs(given.numpy(force=True) if isinstance(given, Tensor) else given))
         suffix = Path(given).suffix.lower() if isinstance(given, str | os.PathLike) else ""
         if suffix == ".npz":
             return self._of_array(frame_of_inputs(read_arrays(str(given)).get("x"))).rename_axis("row")
@@ -121,8 +124,12 @@ class TableInputs(RawInputs):
                 f"this model takes one table: a DataFrame, or a file that ends in {', '.join(SUFFIXES)} or .npz"
             )
         encoding = self.encoding
-        frame = read_frame(str(given), encoding.columns, [*encoding.categories, *encoding.ignored])
+        frame = read_frame(
+            str(given), encoding.columns, [*encoding.categories, *encoding.ignored], None, encoding.decimal
+        )
         is_filled = (frame.notna() & frame.ne("")).any(axis=1)
+        if empty := frame.index[~is_filled & is_filled[::-1].cummax()[::-1]].tolist():  # not those at the end
+            log.warning("these rows of %s have no value, and get no class: %s", given, abridged(empty))
         return frame[is_filled].rename_axis("row")
 
     def _of_array(self, frame: Any) -> Any:

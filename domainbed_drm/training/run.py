@@ -79,8 +79,12 @@ class Run:
     def algorithm(self) -> Trainable:
         return self.learner.algorithm
 
+    @property
+    def is_paused(self) -> bool:
+        return self.spec.pause_at is not None and self.recorder.steps_recorded > self.spec.pause_at
+
     def train(self, stop: StopRequest, on_record: Callable[[str, int], None] = lambda line, steps: None) -> bool:
-        """Train from the checkpoint, if any. False if told to stop. The caller holds the folder's claim."""
+        """Train from the checkpoint, if any. False if it stopped or paused. The caller holds the folder's claim."""
         refuse_other_copy(self.spec, self.folder.data_of_work(), self.folder.path)
         if not self._resume():
             self._begin()
@@ -90,7 +94,7 @@ class Run:
         last_save = time.perf_counter()
         try:
             while recorder.steps_recorded < total:
-                if stop:
+                if stop or self.is_paused:
                     raise Interrupted
                 if not recorder.is_due(learner.steps_done):
                     self._step(*next(batches))
@@ -185,6 +189,7 @@ class Run:
         folder, name = self.folder, self.spec.algorithm
         remove_partials(folder.path)
         folder.clear_failure()
+        folder.clear_stopped()
         header = folder.header()
         if header and not self.algorithm.RESUMABLE:
             log.warning("%s starts again from step 0: %s may keep state that we can't save", folder.path, name)

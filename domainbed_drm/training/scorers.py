@@ -16,6 +16,7 @@ from domainbed_drm.adapters.base import Adapter, settings_to_try
 from domainbed_drm.algorithms.base import Predictor, Trainable, entropy, evaluating
 from domainbed_drm.core.errors import InputError, abridged, log
 from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.plugins import plugin_digests
 from domainbed_drm.core.records import Record
 from domainbed_drm.core.variants import Family, Variant
 from domainbed_drm.datasets.base import Batch
@@ -124,7 +125,8 @@ class AlgorithmScorer(Scorer):
     def __init__(self, reader: SplitReader, algorithm: Trainable):
         super().__init__(reader, algorithm.describe_variants())
         self.algorithm, self.folder = algorithm, Path(reader.spec.output_dir)
-        self._new_guard = partial(PredictGuard, algorithm, lambda x: algorithm.infer(x).logits, reader.probe())
+        # The tests hold our own algorithms to this, and the checks would take a tenth of a light job's evaluation.
+        self._is_ours = ":" not in reader.spec.algorithm and not plugin_digests(reader.spec)
         self._guard = self._new_guard()
 
     def validate(self, splits: Sequence[Split]) -> list[Scores]:
@@ -132,7 +134,7 @@ class AlgorithmScorer(Scorer):
             kept = [files.enter_context(closing(KeptBatches(self.folder))) for _ in splits]
             passes = [self._forward(split, own) for split, own in zip(splits, kept, strict=True)]
             if any(kept):
-                self._guard.check()
+                self.finish()
                 with self.reader.own_stream(splits[0]), evaluating(self.algorithm):
                     self.algorithm.observe_validation(kept)
                 self._guard = self._new_guard()
@@ -147,7 +149,13 @@ class AlgorithmScorer(Scorer):
         return scores
 
     def finish(self) -> None:
-        self._guard.check()
+        if self._guard:
+            self._guard.check()
+
+    def _new_guard(self) -> PredictGuard | None:
+        if self._is_ours:
+            return None
+        return PredictGuard(self.algorithm, lambda x: self.algorithm.infer(x).logits, self.reader.probe())
 
     def _forward(self, split: Split, kept: KeptBatches) -> Scores:
         scores = Scores(len(split))

@@ -52,7 +52,8 @@ class Scores:
         if not logits:
             return
         # With the samples along the last axis, a few classes don't leave the CPU's vector units idle.
-        stacked = as_class_logits(torch.stack(list(logits.values())), len(labels)).transpose(1, 2).contiguous()
+        by_class = torch.stack([own.transpose(0, -1) for own in logits.values()])
+        stacked = as_class_logits(by_class.transpose(1, -1), len(labels)).transpose(1, 2).contiguous()
         highest, predicted = stacked.max(dim=1)
         below_highest = stacked.float() - highest[:, None]
         weights = below_highest.exp()

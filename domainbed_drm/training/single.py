@@ -44,7 +44,10 @@ def train_here(spec: RunSpec, show: Callable[[str], None]) -> None:
                 _train(run, show)
         except SystemExit as error:
             raise Unfinished(f"the run failed, since a plugin called sys.exit({error.code!r})") from error
-    show(conclusion(spec, list(read_records(folder.results))))
+    if folder.is_done():
+        show(conclusion(spec, list(read_records(folder.results))))
+    else:
+        show("Paused. Without --pause_at, the same command goes on.")
 
 
 def _train(run: Run, show: Callable[[str], None]) -> None:
@@ -70,5 +73,5 @@ def _train(run: Run, show: Callable[[str], None]) -> None:
             if isinstance(error, InputError | OSError):
                 raise
             raise Unfinished(f"the run failed: {describe(error)}\nThe traceback is in {folder.err_log}") from error
-    if not finished:
+    if not (finished or run.is_paused):
         raise Unfinished(f"stopped after {run.learner.steps_done:,} steps. Run the same command again to go on.")

@@ -4,6 +4,8 @@ import gzip
 import hashlib
 import io
 import json
+import os
+import random
 import shutil
 import tarfile
 import threading
@@ -22,6 +24,7 @@ from domainbed_drm.datasets.download.sources import SOURCES, Remote, Source, hub
 from helpers import make_camelyon, make_images
 
 PACS = list(LAYOUTS["PACS"].domains)
+STALL = object()
 DOWNLOAD = ["download", "--data_dir", "data"]
 
 
@@ -32,11 +35,14 @@ class Handler(BaseHTTPRequestHandler):
         server, asked = self.server, self.headers.get("Range")
         server.requests.append(asked)
         trouble = server.troubles.pop(0) if server.troubles else None
+        server.paths.append(self.path)
+        if trouble is STALL:
+            return self.rfile.read(1)  # until the client hangs up
         body = server.files.get(self.path.partition("?")[0])
         if body is None or isinstance(trouble, str):
             return self.send_error(int(trouble or 404))
         tag = f'"{hashlib.md5(body).hexdigest()}"'
-        start = int(asked[6:-1]) if asked and self.headers.get("If-Range") == tag else 0
+        start = int(asked[6:-1]) if asked and self.headers.get("If-Range", tag) == tag else 0
         self.send_response(206 if start else 200)
         if start:
             self.send_header("Content-Range", f"bytes {start}-{len(body) - 1}/{len(body)}")
@@ -59,7 +65,7 @@ def server(monkeypatch):
         monkeypatch.setitem(SOURCES, name, [])
     monkeypatch.setattr(transfer, "FIRST_PAUSE", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.troubles, server.requests = {}, [], []
+        server.files, server.troubles, server.requests, server.paths = {}, [], [], []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -223,3 +229,35 @@ def test_the_wrong_archive_and_a_folder_in_the_way(refused, archive):
     make_images("data/PACS")
     assert "in the way" in refused(*DOWNLOAD, "PACS", "--from", "source.zip")
     assert len(contents("data")) == 12
+
+
+def test_drives_stalls_and_cuts_are_retried_as_long_as_bytes_arrive(server, monkeypatch):
+    monkeypatch.setattr(transfer, "DRIVE_HOST", "127.0.0.1")  # the real gdown, which takes it for a plain server
+    monkeypatch.setattr(transfer, "_TIMEOUT", (5, 0.3))
+    server.files["/uc"] = body = random.Random(0).randbytes(4_000_000)
+    server.troubles += [STALL, *[600_000] * 10]
+    assert transfer.fetch(Remote(f"{server.url}/uc?id=x"), Path("work")).read_bytes() == body
+    assert len(set(server.requests)) > transfer.ATTEMPTS + 1
+
+
+def test_a_link_to_drive_keeps_its_resource_key(server, monkeypatch):
+    monkeypatch.setattr(transfer, "DRIVE_HOST", "127.0.0.1")
+    monkeypatch.setattr(transfer, "DRIVE_FILES", f"{server.url}/download")
+    server.files["/download"] = b"data"
+    for link in ("/uc?id=0B8&resourcekey=0-2S", "/file/d/0B8/view?resourcekey=0-2S"):
+        assert transfer.fetch(Remote(server.url + link), Path("work")).read_bytes() == b"data"
+    assert server.paths == ["/download?id=0B8&resourcekey=0-2S&export=download&confirm=t"] * 2
+
+
+def test_no_open_file_is_removed_which_nfs_would_keep(cli, server, archive, monkeypatch):
+    def as_on_nfs(path, *, dir_fd=None):
+        inodes = {entry.stat().st_ino for entry in os.scandir("/proc/self/fd") if entry.is_file()}
+        if os.stat(path, dir_fd=dir_fd).st_ino in inodes:
+            return os.rename(path, Path(path).with_name(".nfs0001"), src_dir_fd=dir_fd, dst_dir_fd=dir_fd)
+        return unlink(path, dir_fd=dir_fd)
+
+    unlink = os.unlink
+    monkeypatch.setattr(os, "unlink", as_on_nfs)
+    offer(server, "PACS", "/good", archive)
+    cli(*DOWNLOAD, "PACS")
+    assert contents("data/PACS") == contents("source/kfold") and not Path("data/.download/PACS").exists()

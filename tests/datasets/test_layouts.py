@@ -24,7 +24,7 @@ def content(reference, **options):
     ("kind", "place", "said"),
     [
         ("folder", "split_above_domain", "{test, train}/DOMAIN/CLASS/IMAGE. The folders in braces were pooled"),
-        ("folder", "images_level", "DOMAIN/{images}/CLASS/IMAGE"),
+        ("folder", "images_level", "DOMAIN/images/CLASS/IMAGE"),
         ("folder", "list_folder_beside_domains", "list_folder_beside_domains/image_list\n"),
         ("folder", "splits_inside_domain/train_val", "pooled"),
         ("folder", "splits_inside_domain/with_full", "252 images that they repeat count once"),
@@ -125,6 +125,7 @@ def test_a_split_without_domains_is_refused():
         ({"a_train.txt": "a/cat/0.png 0", "a_val.txt": "a/cat/0.png 1"}, "an earlier line gave it 0"),
         ({"a.txt": "a/cat/0.png 0\na/dog/0.png"}, "line 2 of .*a.txt isn't"),
         ({"a.txt": "a/cat/9.png 0"}, "9.png doesn't exist"),
+        ({"a.txt": "a/cat/0.png 0\na/dog/0.png 1", "b.txt": "b/cat/0.png 1\nb/dog/0.png 0"}, "disagree on the label"),
         ({"README.txt": "Hello"}, "has no .txt file with lines"),
     ],
 )
@@ -141,5 +142,19 @@ def test_lists_as_people_save_them():
     for domain in ("real world", "b"):
         lines = [f"{path}\t{int(label == 'cat')}".replace("/", "\\") for path, label, own in rows if own == domain]
         Path("data/lists").mkdir(exist_ok=True)
-        Path(f"data/lists/TRAIN_{domain}.TXT").write_bytes("\r\n".join([*lines, ""]).encode("utf-16"))
+        Path(f"data/lists/TRAIN_{domain}.TXT").write_bytes("\r\n".join(["# path label", *lines, ""]).encode("utf-16"))
     assert content("manifest:data/lists") == content("folder:data/images")
+    shutil.copytree("data/images/b", "data/images/full")
+    Path("data/lists/b_unlabeled.txt").write_text("full/cat/0.png 1\nfull/dog/0.png 0")
+    assert content("manifest:data/lists")[1] == 12
+
+
+def test_numbered_devices_are_domains_and_doubtful_classes_bring_a_warning(caplog):
+    for device in ("dev1", "dev2"):
+        make_images(f"devices/{device}", domains=("cat", "dog"), classes=("day", "night"))
+        make_images(f"masked/{device}/images", domains=".")
+        make_images(f"masked/{device}", domains=".", classes=["masks"])
+    info, index = open_own("folder:devices")
+    assert (info.domains, index.classes) == (("dev1", "dev2"), ["cat", "dog"])
+    open_own("folder:masked")
+    assert "the classes images hold nothing but the folders cat, dog" in caplog.text

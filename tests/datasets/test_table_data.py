@@ -65,6 +65,8 @@ SAVED = {
     "joined.csv": lambda frame, name: Path(name).write_text(text(frame[:50]) + text(frame[50:]), "utf-8", newline="\r"),
     "columns.csv": lambda frame, name: frame.iloc[:, ::-1].rename(columns=lambda c: f" {c.upper()} ").to_csv(name),
     "floats.csv": lambda frame, name: frame.astype({"ill": float}).assign(ward=frame.ward.str.upper()).to_csv(name),
+    "comment.csv": lambda frame, name: Path(name).write_text("# " + text(frame), "utf-8"),
+    "nullable.parquet": lambda frame, name: frame.reindex(range(121)).convert_dtypes().to_parquet(name),
     "book.xlsx": save_excel,
     "typed.parquet": lambda frame, name: (
         frame.astype({"age": "Int64", "ward": "category"}).set_index("site").to_parquet(name)
@@ -93,6 +95,7 @@ def test_a_table_as_people_save_it_reads_as_a_clean_one(frame, name, caplog):
         (lambda clean: clean.replace("age", "Dose", 1), {}, "'dose' is given twice"),
         (lambda clean: clean + "c,<5,1,east,True,1\n", {}, "'dose' holds numbers, but row 122 has '<5'"),
         (lambda clean: clean + "c,1,5,1,east,True,1\n", {}, "line 122 .* more cells"),
+        (lambda clean: clean + 'c,"1,5",1,east,True,1\n', {}, "row 122 has '1,5'.* other decimal mark"),
         (lambda clean: clean + "c.,1,1,east,True,1\n", {}, "'c' and 'c.' differ only"),
         (lambda clean: clean + "C,1,1,east,True,1\n", {}, "differ only in letter case"),
         (lambda clean: clean + "".join(f"d{n},1,1,east,True,1\n" for n in range(998)), {}, "1,001 domains"),
@@ -110,6 +113,38 @@ def test_rows_without_a_label_are_named_and_codes_can_be_gaps(frame, caplog):
     _, table = open_table("table:coded.csv", OPTIONS | {"missing": {"Age": [-9]}})
     np.testing.assert_array_equal(table.inputs["age"], frame.age.drop(3))
     assert caplog.text.endswith("with no label or no domain: 5\n")
+
+
+@pytest.mark.parametrize(
+    ("cells", "other", "options", "numbers", "warned"),
+    [
+        ("0,759 1,256", "I25.1", {}, [0.759, 1.256], False),
+        ("2.507 1.012", "7", {}, [2.507, 1.012], True),
+        ("2.507 1.012", "7", {"decimal": ","}, [2507, 1012], False),
+        ("2.507 1.012", "0,5", {}, [2507, 1012], False),
+        ("0.900 1.012", "0,5", {}, [0.9, 1.012], False),
+        ("- 1,5", "7", {}, [np.nan, 1.5], False),
+    ],
+)
+def test_a_column_has_one_decimal_mark_and_a_guess_is_said(cells, other, options, numbers, warned, caplog):
+    Path("t.csv").write_text(
+        "site;ill;x;other\n" + "".join(f"s{n};{n};{x};{other}\n" for n, x in enumerate(cells.split()))
+    )
+    np.testing.assert_array_equal(open_table("table:t.csv", OPTIONS | options)[1].inputs["x"], numbers)
+    assert bool(caplog.text) == warned
+
+
+def test_what_may_be_a_slip_brings_a_warning(frame, cli, caplog):
+    Path("t.csv").write_text("site,ill,x,y\na,1,-,2\nb,0,+,3\nb,NA,+,3\nb,1,4\n")
+    _, table = open_table("table:t.csv", OPTIONS)
+    assert list(table.labels.categories) == ["0", "1"] and "-" in table.inputs["x"].categories
+    assert "may be shifted: 5" in caplog.text and "no domain: 4" in caplog.text
+    pd.concat([frame, frame[:40].assign(site="d")]).to_csv("copied.csv")
+    assert "80 rows of Zürich, d also stand" in cli("check", "dataset", "table:copied.csv", *FLAGS).err
+    assert "warning" not in cli("check", "dataset", "table:clean.csv", *FLAGS).err
+    model = dg.fit_model(dataset=frame, dataset_options=OPTIONS, steps=1, output="m.pkl")
+    model.classify(frame.assign(dose=1000 * frame.dose))
+    assert "most values of 'dose' lie far outside" in caplog.text
 
 
 def test_only_the_sources_training_rows_decide_the_inputs(frame):
@@ -164,6 +199,7 @@ def test_a_dataframe_and_arrays_give_what_their_files_give(frame):
     assert outcome("npz") == outcome("arrays")
     model = dg.load_model("npz/model.pkl")
     assert list(model.classify(arrays["x"])["confidence"]) == list(model.classify("own.npz")["confidence"])
+    assert model.classify(torch.tensor(arrays["x"])).equals(model.classify(arrays["x"]))
     with pytest.raises(InputError, match="an array of 1 columns"):
         model.classify(arrays["x"][:, :1])
 
@@ -196,7 +232,7 @@ def test_from_a_sweep_to_a_model_that_needs_nothing_else(frame, cli, refused, he
     new = pd.DataFrame({"Dose": [10.0, 2990.0], "ward": ["north", None], "age": [None, 40], "smokes": True}, ["p", "q"])
     model = dg.load_model("models/m.pkl")
     found = model.classify(new)
-    assert model.classes == ["0", "1"] and found["class"].to_dict() == {"p": "0", "q": "1"}
+    assert model.classes == [0, 1] and found["class"].to_dict() == {"p": 0, "q": 1}
     new.to_csv("new.csv", sep=";", decimal=",")
     result = cli("predict", "--model", "models/m.pkl", "new.csv")
     assert [(row["row"], row["confidence"]) for row in result.rows] == [
@@ -223,6 +259,8 @@ def test_fit_takes_the_draw_that_validates_best_on_all_domains_and_reads_no_test
     cli("fit", "--from_sweep", "sweep", "--dataset", "table:clean.csv", *FLAGS, "--output", "m.pkl")
     saved = torch.load("m.pkl", weights_only=True)
     assert (saved["model_hparams"]["lr"], saved["step"]) == (0.2, 0)
+    write_run([0], [(1.0, 1.0)], dataset="clean", dataset_digest="with a leak", extra={"format_version": 2})
+    assert "on different data" in cli("fit", "--from_sweep", "sweep", "--output", "other.pkl", expect=2).err
 
 
 def test_a_model_of_images_takes_files_and_pictures(pacs, cli):

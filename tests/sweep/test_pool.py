@@ -6,12 +6,16 @@ import threading
 import time
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.runtime.device import is_out_of_gpu_memory
+from domainbed_drm.sweep import worker
 from domainbed_drm.sweep.launchers import pool
 from domainbed_drm.sweep.launchers.multi_gpu import visible_gpus
-from domainbed_drm.sweep.messages import Pulse
+from domainbed_drm.sweep.messages import MemoryShare, Pulse
 from helpers import (
     PROBES,
     TINY,
@@ -128,6 +132,24 @@ def test_auto_packs_jobs_by_measured_memory(cli, monkeypatch, share, processes):
     flags = ["--command_launcher", "multi_gpu", "--jobs_per_gpu", "auto", "--device", "cpu", "--steps", 5]
     assert "up to 3 at a time" in cli(*LAUNCH[:-2], *flags, "--algorithms", "Hungry").err
     assert len({trace["pid"] for trace in traces()}) == processes
+
+
+def test_a_listed_gpu_that_doesnt_work_stops_the_launch(refused, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "63")
+    assert "GPU 63 doesn't work" in (message := refused(*LAUNCH, "--command_launcher", "multi_gpu"))
+    assert "pytorch.org" in message and not Path("out").exists()
+
+
+def test_memory_is_reported_only_once_a_method_has_taken_all_its_turns():
+    sent = []
+    spec = RunSpec(dataset="Debug28", hparams={"backbone": "mlp"}, steps=13, checkpoint_freq=4, output_dir=".")
+    worker._work(spec, 1, SimpleNamespace(send=lambda message: sent.append((message, len(records("."))))))
+    assert [count for message, count in sent if isinstance(message, MemoryShare)] == [3, 4]
+
+
+def test_cudnn_9s_name_for_a_lack_of_memory():
+    assert is_out_of_gpu_memory(RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"))
+    assert not is_out_of_gpu_memory(RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"))
 
 
 def test_two_launchers_share_a_folder():

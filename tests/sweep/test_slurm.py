@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 
 from domainbed_drm.cli.sweep import read_options
+from domainbed_drm.sweep.launchers.pool import Pool
+from domainbed_drm.sweep.launchers.sbatch import further_options
+from domainbed_drm.sweep.launchers.slurm_task import SlurmTask
 from helpers import PROBES, TINY, outcome, records, run_folders, status_counts, traces, train, wait_until
 from slurm_cluster import slurm_cluster
 
@@ -32,13 +35,24 @@ def test_time_limits_are_read_as_sbatch_reads_them(text, minutes):
     assert read_options("launch", None, flags).slurm_time == minutes
 
 
-def test_a_sweep_to_its_table_in_split_arrays_on_both_gpus(cli, slurm):
+def test_a_sweep_to_its_table_in_split_arrays_on_both_gpus(cli, slurm, monkeypatch):
+    # As in an allocation, and with a user's defaults for sbatch. Only the account must reach the tasks.
+    inherited = {
+        "SLURM_JOB_ID": "99",
+        "SLURM_CPU_BIND": "mask_cpu:0xZZ",
+        "SLURM_MEM_PER_CPU": "1",
+        "SLURM_MEM_PER_NODE": "1",
+    }
+    for name, value in (
+        inherited | {"SBATCH_JOB_NAME": "mine", "SBATCH_TIMELIMIT": "99", "SBATCH_ACCOUNT": "lab"}
+    ).items():
+        monkeypatch.setenv(name, value)
     flags = ["--slurm_runs_per_task", 2, "--slurm_max_parallel", 2, "--slurm_time", 7, "--slurm_partition", "main"]
     flags += [
         "--slurm_cpus",
         1,
-        "--slurm_account",
-        "lab",
+        "--slurm_option",
+        "gres-flags=disable-binding",
         "--slurm_option",
         "comment=a b; $c",
         "--output_dir",
@@ -61,7 +75,7 @@ def test_a_sweep_to_its_table_in_split_arrays_on_both_gpus(cli, slurm):
     )
 
     evaluate = ["sweep", "evaluate", "--output_dir", "my out", "--adapters", "t3a", "--algorithms", "DRM"]
-    result = cli(*evaluate, "--command_launcher", "slurm", "--slurm_runs_per_task", 9, "--wait")
+    result = cli(*evaluate, "--command_launcher", "slurm", "--slurm_runs_per_task", 9, "--device", "cpu", "--wait")
     assert "in 1 Slurm task" in result.err and "DRM+t3a *" in result.out
 
 
@@ -79,6 +93,12 @@ def test_a_requeue_and_a_cancel_lose_nothing(cli, slurm):
     wait_until(lambda: "Restarts=1" in slurm("scontrol", "show", "job", running))
     assert len(list(Path("out").glob("*/checkpoint.pt"))) == 1
     wait_until(lambda: len({trace["pid"] for trace in traces(event="step")}) == 2)
+
+    # A preemption's grace time begins with this. A task that ended now wouldn't be requeued.
+    slurm("scancel", "--signal=TERM", running)
+    wait_until(lambda: any("Saved, and waiting" in log.read_text() for log in Path("out").glob(".sweep/slurm/*.out")))
+    assert slurm("squeue", "-h", "-r", "-t", "running", "-o", "%i").strip() == running
+    assert status_counts(cli) == {"queued": 3}
 
     assert "Cancelled 3 Slurm tasks" in cli("sweep", "cancel", "--output_dir", "out").err
     assert slurm("squeue", "-h", "-o", "%i").split() == [foreign]
@@ -105,3 +125,44 @@ def test_a_requeue_and_a_cancel_lose_nothing(cli, slurm):
 def test_refusals(refused, slurm, words, cause):
     assert cause in refused(*LAUNCH, *words)
     assert not run_folders()
+
+
+@pytest.mark.parametrize(
+    ("given", "gres"),
+    [
+        ("gres=lscratch:10", "lscratch:10,gpu:1"),
+        ("gres-flags=enforce-binding", "gpu:1"),
+        ("gres=tmp:1,gpu:a100:2", "tmp:1,gpu:a100:2"),
+        ("gpus-per-node=2", None),
+    ],
+)
+def test_the_request_for_gpus_joins_the_users_resources(given, gres):
+    options = read_options(
+        "launch", None, ["--output_dir", "out", "--command_launcher", "slurm", "--slurm_option", given]
+    )
+    assert further_options(options).get("gres") == gres
+
+
+def test_a_task_whose_gpu_doesnt_work_fails(cli, slurm):
+    flags = ["--algorithms", "Probe", "--test_envs", 0, "--device", "auto", "--retries", 0, "--wait"]
+    assert "pytorch.org" in cli(*LAUNCH, *flags, expect=1).err and not traces()
+
+
+def test_halving_under_a_limit_on_queued_jobs(cli, slurm, here):
+    flags = [*LAUNCH, "--algorithms", "ERM", "--n_hparams", 4, "--steps", 9, "--checkpoint_freq", 1, "--halving"]
+    flags += ["--n_trials", 2, "--test_envs", 0, "--slurm_option", "comment=one at a time"]
+    result = cli(*flags)
+    assert "Submitted 4 jobs in 1 Slurm task" in result.err and "left out 4 jobs" in result.err
+    assert len(list(Path("out").glob(".sweep/slurm/drm-*"))) == len(list(Path("out").glob(".sweep/slurm/*.pkl"))) == 1
+    assert "(ERM: 6 of 8)" in cli(*flags, "--wait").out and status_counts(cli) == {"done": 2, "stopped": 6}
+    cli(*flags, *here, "--output_dir", "local")
+    assert all(outcome(folder) == outcome(f"local/{folder.name}") for folder in run_folders())
+
+
+def test_a_task_gives_up_on_a_slow_worker_well_before_its_limit(monkeypatch):
+    waits = []
+    monkeypatch.setattr(Pool, "run", lambda pool, *_: waits.append(pool.seconds_to_save) or ())
+    for minutes in ("3", "240"):
+        flags = ["--output_dir", "out", "--command_launcher", "slurm", "--slurm_gpus", "0", "--slurm_time", minutes]
+        SlurmTask([], read_options("launch", None, flags))()
+    assert waits == [36, 54]  # of warnings that come 60 and 90 s before it

@@ -1,5 +1,7 @@
 """What makes runs faster must change no result, or else be recorded."""
 
+import functools
+import importlib
 import os
 import re
 import subprocess
@@ -8,6 +10,7 @@ import time
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,9 +25,23 @@ from domainbed_drm.algorithms import ERM
 from domainbed_drm.datasets import get_dataset_class
 from domainbed_drm.datasets.images import domain as images
 from domainbed_drm.datasets.images.augmentation import Augmentation
+from domainbed_drm.runtime.device import torch_settings
+from domainbed_drm.training import numerics
 from domainbed_drm.training.cached_domains import attach_pixels
 from domainbed_drm.training.loader import Loader
-from helpers import MLP, ON_ANY_BACKBONE, ROOT, in_pieces, make_images, outcome, records, same_tensors, train, weights
+from helpers import (
+    MLP,
+    ON_ANY_BACKBONE,
+    ROOT,
+    build,
+    in_pieces,
+    make_images,
+    outcome,
+    records,
+    same_tensors,
+    train,
+    weights,
+)
 
 OWN = {"dataset": "folder:data", "loader_workers": 0}
 SMALL = {"backbone": "mlp", "batch_size": 2, "image_size": 28}
@@ -219,3 +236,60 @@ def test_the_benchmark_runs_without_a_clone(monkeypatch):
     monkeypatch.delenv("DOMAINBED_DIR", raising=False)
     command = [sys.executable, ROOT / "benchmarks/compare.py", "--only", "coral", "--repeats", "1"]
     assert re.search(r"CORAL's penalty +\| [\d.]+ m?s, [\d,]+ MB +\| +\|", subprocess.check_output(command, text=True))
+
+
+def test_a_job_leaves_no_setting_of_tf32_behind():
+    backends = torch.backends
+
+    def settings():
+        new = [
+            own.fp32_precision for own in (backends, backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul)
+        ]
+        return torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32, new
+
+    before = settings()
+    for holder, name, value in [
+        (backends.cuda.matmul, "fp32_precision", "tf32"),
+        (backends, "fp32_precision", "tf32"),
+        (backends.cudnn.conv, "fp32_precision", "ieee"),
+        (backends.cudnn, "allow_tf32", False),
+        (backends.cuda.matmul, "allow_tf32", True),
+    ]:
+        with torch_settings(torch.device("cpu")):
+            setattr(holder, name, value)
+        assert settings() == before, name
+
+
+def test_a_worker_forgets_its_cuda_graphs_after_a_number_of_models(monkeypatch):
+    resets = []
+    monkeypatch.setattr(torch.compiler, "reset", lambda: resets.append(1))
+    monkeypatch.setattr(torch, "compile", lambda encode, **_: encode)
+    monkeypatch.setattr(numerics, "_compiled", functools.cache(numerics._compiled.__wrapped__))
+    for device, expected in (("cpu", 0), ("cuda", 2)):
+        monkeypatch.setattr(numerics, "_compiled_for", [])
+        for _ in range(40):
+            numerics.compile_encoders(build("ERM"), torch.device(device), "the same shapes")
+        assert len(resets) == expected
+
+
+def test_a_run_that_names_its_selectors_gives_their_numbers_and_no_others(refused):
+    train("all", algorithm="DRM")
+    train("few", algorithm="DRM", hparams={"backbone": "mlp", "drm_selectors": ["pem"]})
+    for whole, few in zip(records("all"), records("few"), strict=True):
+        assert few["variants"] == {
+            k: v for k, v in whole["variants"].items() if not k.startswith(("csm", "l2sm", "nnm"))
+        }
+    assert "must include drm_selector" in refused(
+        "train", "--algorithm", "DRM", "--hparams", '{"drm_selectors": ["csm"]}'
+    )
+
+
+def test_the_gpu_benchmark_fills_the_image_cache_before_it_times(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    benchmark, filling = importlib.import_module("gpu"), [1000]
+
+    def timed_sweep(side, jobs, *flags, **_):  # a job takes a second for each step
+        return SimpleNamespace(seconds=jobs * flags[flags.index("--steps") + 1] + (filling.pop() if filling else 0))
+
+    monkeypatch.setattr(benchmark, "timed_sweep", timed_sweep)
+    assert benchmark.jobs_an_hour(benchmark.WORK[1], "ours", False, Path(), False) == pytest.approx(3600 / 5001)

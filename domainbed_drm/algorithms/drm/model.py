@@ -24,8 +24,9 @@ from domainbed_drm.algorithms.base import (
 )
 from domainbed_drm.algorithms.drm.mixing import MIXTURES, HeadMixer, Mixture
 from domainbed_drm.algorithms.drm.selectors import HeadLayout, SelectorBank
-from domainbed_drm.algorithms.drm.weighting import combine, group_means, head_weights
+from domainbed_drm.algorithms.drm.weighting import combine, combine_each, group_means, head_weights
 from domainbed_drm.algorithms.parts import descend, domain_losses, forward_together, make_optimizer
+from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import InputError, describe, unknown
 from domainbed_drm.core.hparams import Hparam, between, one_of
 from domainbed_drm.core.registry import SELECTORS
@@ -39,6 +40,11 @@ from domainbed_drm.runtime.module_state import device_of
 def _check_selector(name: Any) -> None:
     if not isinstance(name, str) or name not in SELECTORS:
         raise unknown("selector", str(name), SELECTORS)
+
+
+def _check_selectors(names: Any) -> None:
+    for name in names:
+        _check_selector(name)
 
 
 def check_gamma(gamma: Any) -> None:
@@ -56,6 +62,7 @@ class DRM(Algorithm):
 
     HPARAMS = {
         "drm_selector": Hparam("pem", check=_check_selector),
+        "drm_selectors": Hparam([], check=_check_selectors),  # those to train and score; by default all
         "drm_scope": Hparam("sample", check=one_of(*SCOPES)),
         "drm_gamma": Hparam("inf", check=check_gamma),
         "drm_gamma_grid": Hparam([1, 5], check=_check_gamma_grid),
@@ -74,6 +81,12 @@ class DRM(Algorithm):
         self.optimizer = make_optimizer(self.parameters(), self.hparams)
         self.selectors = SelectorBank(self.layout, self.hparams)  # after the optimizer, which must not own them
         self.head_mixer = HeadMixer(self.layout, num_classes)
+
+    @classmethod
+    def check_hparams(cls, hparams: Mapping[str, Any], dataset: DatasetInfo) -> None:
+        super().check_hparams(hparams, dataset)
+        if hparams["drm_selectors"] and hparams["drm_selector"] not in hparams["drm_selectors"]:
+            raise InputError(f"drm_selectors must include drm_selector, which is {hparams['drm_selector']}")
 
     def make_encoder(self, input_shape: Sequence[int]) -> Encoder:
         return Featurizer(input_shape, self.hparams)
@@ -95,6 +108,8 @@ class DRM(Algorithm):
         return loss, {"loss": loss.detach()}
 
     def calibrate(self, sources: Sequence[Iterable[Tensor]]) -> None:
+        if not self.selectors.need("calibrate"):
+            return
         with evaluating(self):
             batches = ([source] if isinstance(source, Tensor) else source for source in sources)
             self.selectors.show("calibrate", [torch.cat([self.featurizer(x) for x in own]) for own in batches])
@@ -119,25 +134,26 @@ class DRM(Algorithm):
     def infer(self, x: Tensor) -> Prediction:
         features = self.featurizer(x)
         logits = self._heads_on(features)
-        scores = {}
-        for name, selector in self.selectors.named().items():
-            scores[name] = self._by_scope(selector(features, logits))
-
-        def weights_of(choice: Choice) -> Tensor:
-            return head_weights(scores[choice.selector][choice.scope], choice.gamma)
-
-        variants = {choice.name: combine(logits, weights_of(choice)) for choice in self._scored_choices()}
+        scores = {name: self._by_scope(selector(features, logits)) for name, selector in self.selectors.named().items()}
+        own_scores = scores[self.choice.selector][self.choice.scope]
+        stacked = torch.stack([by_scope[scope].double() for by_scope in scores.values() for scope in SCOPES])
+        weighed = combine_each(logits, torch.stack([head_weights(stacked, gamma) for gamma in self._gammas], dim=1))
+        variants = dict(zip((choice.name for choice in self._scored_choices()), weighed, strict=True))
         variants[UNIFORM] = logits.mean(dim=0)
-        chosen = weights_of(self.choice._replace(gamma=math.inf))
+
         diagnostics = {}
-        for k, head_entropy in enumerate(entropy(logits) if self.layout.has_few_sources else ()):
-            variants[f"head{k}"] = logits[k]
-            diagnostics[f"head{k}_entropy"] = head_entropy
-            diagnostics[f"head{k}_chosen"] = chosen[k]
+        if self.layout.has_few_sources:
+            entropies = scores["pem"]["sample"] if "pem" in scores else entropy(logits)
+            for k, chosen in enumerate(head_weights(own_scores, math.inf)):
+                variants[f"head{k}"] = logits[k]
+                diagnostics[f"head{k}_entropy"] = entropies[k]
+                diagnostics[f"head{k}_chosen"] = chosen
+
         kept = logits.transpose(0, 1) if self.head_mixer.is_on else None
         if not self.predicts_by_weights or self.head_mixer.fixed is not None:
             return Prediction(self.predict(x), variants, diagnostics, kept=kept)
-        return Prediction(combine(logits, weights_of(self.choice)), variants, diagnostics, self.choice.name, kept)
+        own = combine(logits, head_weights(own_scores, self.choice.gamma))
+        return Prediction(own, variants, diagnostics, self.choice.name, kept)
 
     def observe_validation(self, sources: Sequence[Iterable[Tensor]]) -> None:
         self.head_mixer.observe(sources, self._checksum())
@@ -170,7 +186,7 @@ class DRM(Algorithm):
         return variants
 
     def adopt_new_variants(self) -> None:
-        self.selectors.add_missing(self.layout, self.hparams)
+        self.selectors.add_missing(self.layout, self.hparams, SELECTORS.added())
         self.selectors.to(device_of(self)).eval()
 
     def output_layers(self) -> list[nn.Linear]:
@@ -205,9 +221,12 @@ class DRM(Algorithm):
             wanted = "a tensor with a row for each input, or batches of that kind"
             raise InputError(f"adapt takes {wanted} ({describe(error)})") from error
 
+    @property
+    def _gammas(self) -> list[float]:
+        return sorted({math.inf, *self.hparams["drm_gamma_grid"]}, reverse=True)
+
     def _scored_choices(self) -> list[Choice]:
-        gammas = sorted({math.inf, *self.hparams["drm_gamma_grid"]}, reverse=True)
-        return [Choice(*fields) for fields in product(self.selectors.named(), SCOPES, gammas)]
+        return [Choice(*fields) for fields in product(self.selectors.named(), SCOPES, self._gammas)]
 
     def _heads_on(self, features: Tensor) -> Tensor:
         return torch.stack([head(own) for head, own in zip(self.heads, self.layout.by_head(features), strict=True)])

@@ -1,6 +1,6 @@
 """DRM's selectors: each scores every head on every sample, and lower is better."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,7 +86,9 @@ class CentroidSelector(Selector):
         self.momentum.fill_(self.MOMENTUM)
 
     def _means(self, features: Sequence[Tensor]) -> Tensor:
-        return torch.stack([self.layout.by_head(own)[k].mean(dim=0) for k, own in enumerate(features)])
+        if self.layout.num_encoders > 1:
+            features = [self.layout.by_head(own)[k] for k, own in enumerate(features)]
+        return torch.stack([own.mean(dim=0) for own in features])
 
     def head_centroids(self) -> Tensor:
         """As (heads, 1, head_width)."""
@@ -99,9 +101,11 @@ class CosineDistance(CentroidSelector):
 
     def forward(self, features: Tensor, head_logits: Tensor) -> Tensor:
         # Double precision: features after a ReLU are nearly parallel, and the score is what is left of 1.
-        directions = self.layout.by_head(features.double())
+        precise = features.double()
+        lengths = precise.unflatten(1, (self.layout.num_encoders, -1)).norm(dim=2).clamp_min(1e-12)
+        directions, lengths = self.layout.by_head(precise), lengths.T.expand(self.layout.num_heads, -1)
         centroids = F.normalize(self.head_centroids().double(), dim=2)
-        cosines = [x @ c[0] / x.norm(dim=1).clamp_min(1e-12) for x, c in zip(directions, centroids, strict=True)]
+        cosines = [x @ c[0] / length for x, c, length in zip(directions, centroids, lengths, strict=True)]
         return (1 - torch.stack(cosines)).clamp_min(0)
 
 
@@ -141,18 +145,18 @@ def learns_in_training(cls: type[Selector]) -> bool:
 
 
 class SelectorBank(nn.Module):
-    """One of every registered selector. None of them draws from the training's random streams."""
+    """One of every registered selector, or of `drm_selectors`. None draws from the training's random streams."""
 
     def __init__(self, layout: HeadLayout, hparams: Mapping[str, Any]):
         super().__init__()
         self.seed = torch.initial_seed()
         self.updates = UpdateCounter()
         self.members = nn.ModuleDict()
-        self.add_missing(layout, hparams)
+        self.add_missing(layout, hparams, hparams.get("drm_selectors") or SELECTORS)
 
-    def add_missing(self, layout: HeadLayout, hparams: Mapping[str, Any]) -> None:
+    def add_missing(self, layout: HeadLayout, hparams: Mapping[str, Any], wanted: Container[str]) -> None:
         for name in SELECTORS:
-            if self._key(name) not in self.members:
+            if name in wanted and self._key(name) not in self.members:
                 with side_stream(seed_hash(self.seed, name)):
                     self.members[self._key(name)] = SELECTORS[name](layout, hparams)
 
@@ -167,6 +171,10 @@ class SelectorBank(nn.Module):
         if self._key(name) not in self.members:
             raise InputError(f"this model has no selector {name!r}; it has {', '.join(self.named())}")
         return self.members[self._key(name)]
+
+    def need(self, hook: str) -> bool:
+        """Whether any member has an `observe`, or a `calibrate`, of its own."""
+        return any(getattr(type(member), hook) is not getattr(Selector, hook) for member in self.members.values())
 
     def show(self, hook: str, features: Sequence[Tensor]) -> None:
         """Call each member's `observe` or `calibrate`."""

@@ -11,7 +11,7 @@ from domainbed_drm.core.catalogue import LAYOUTS
 from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import InputError, Unfinished, describe
 from domainbed_drm.core.files import make_folder
-from domainbed_drm.core.locks import claim
+from domainbed_drm.core.locks import claim, is_claimed
 from domainbed_drm.datasets.download.arranging import arrange, check_in_place, folder_of
 from domainbed_drm.datasets.download.sources import SOURCES, TERMS, Remote, Source
 from domainbed_drm.datasets.download.transfer import fetch
@@ -31,8 +31,10 @@ def provide(name: str, data_dir: Path, own: Sequence[str]) -> str:
     make_folder(work, "data folder")
     sources = [Source(", ".join(own), lambda: [Remote(given) for given in own])] if own else SOURCES[name]
     reasons = {}
+    # Outside `work`, and removed only once it is closed: NFS keeps an open file, and with it the folder.
+    lock = work.with_name(f"{name}.lock")
     try:
-        with claim(work / "lock", wait=0):
+        with claim(lock, wait=0):
             for source in sources:
                 say(f"Getting {name} from {source.name}")
                 try:
@@ -43,9 +45,10 @@ def provide(name: str, data_dir: Path, own: Sequence[str]) -> str:
                 shutil.rmtree(work)
                 terms = f" It is offered {TERMS[name]}." if name in TERMS else ""
                 return f"{name} is in {data_dir / folder_of(name)}.{terms}"
-            (work / "lock").unlink()
     finally:
-        _remove_empty(work.parent)
+        if not is_claimed(lock):
+            lock.unlink(missing_ok=True)
+            _remove_empty(work.parent)
     if own and not any(map(is_url, own)):
         raise InputError(f"can't use {', '.join(own)} as {name}: {reasons[sources[0].name]}")
     tried = [f"  {source}\n    {reason}" for source, reason in reasons.items()]

@@ -5,7 +5,7 @@ import re
 import shutil
 import time
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from domainbed_drm.core.console import progress_bar
 from domainbed_drm.core.errors import InputError, describe, import_extra
@@ -15,6 +15,7 @@ from domainbed_drm.datasets.download.sources import Remote
 ATTEMPTS = 3  # in a row that bring no new byte
 FIRST_PAUSE = 1.0
 _TIMEOUT = (15, 60)
+DRIVE_HOST, DRIVE_FILES = "drive.google.com", "https://drive.usercontent.google.com/download"
 
 
 class _Passing(Exception):
@@ -46,14 +47,16 @@ def fetch(remote: Remote, folder: Path) -> Path:
 
 
 def _get_with_retries(url: str, partial: Path) -> None:
-    get = _from_drive if urlsplit(url).hostname == "drive.google.com" else _from_server
+    get, address = _from_server, url
+    if urlsplit(url).hostname == DRIVE_HOST:
+        get, address = (_from_server, keyed) if (keyed := _keyed_address(url)) else (_from_drive, url)
     failures = most_bytes = 0
     while True:
         try:
-            get(url, partial)
+            get(address, partial)
             return
         except _Passing as error:
-            size = partial.stat().st_size if partial.exists() else 0
+            size = sum(file.stat().st_size for file in partial.parent.glob("*.part"))  # ours, or gdown's
             failures, most_bytes = (0, size) if size > most_bytes else (failures + 1, most_bytes)
             if failures == ATTEMPTS:
                 raise InputError(f"{url}: {error}") from error
@@ -114,16 +117,29 @@ def _from_server(url: str, partial: Path) -> None:
         raise InputError(f"{url}: {describe(error)}") from error
 
 
+def _keyed_address(url: str) -> str | None:
+    """An old file on Drive needs its resource key, which gdown drops. With `confirm`, Drive shows no form."""
+    parts = urlsplit(url)
+    query = dict(parse_qsl(parts.query))
+    file_id = query.get("id") or parts.path.partition("/d/")[2].partition("/")[0]
+    if not (file_id and "resourcekey" in query):
+        return None
+    wanted = {"id": file_id, "resourcekey": query["resourcekey"], "export": "download", "confirm": "t"}
+    return f"{DRIVE_FILES}?{urlencode(wanted)}"
+
+
 def _from_drive(url: str, partial: Path) -> None:
     """Drive puts a form in front of large files, which gdown fills in. It keeps its own partial file beside ours."""
     gdown, requests = import_extra("gdown", "download"), import_extra("requests", "download")
     try:
-        gdown.download(url, str(partial), resume=True, use_cookies=False)
+        gdown.download(url, str(partial), resume=True, use_cookies=False, timeout=_TIMEOUT)
     except requests.RequestException as error:
         raise _Passing(f"the connection failed ({_innermost(error)})") from error
     except OSError:
         raise
     except Exception as error:
+        if type(error) is gdown.exceptions.DownloadError:  # a cut; a refusal has a subclass of its own
+            raise _Passing(f"the connection failed ({describe(error)})") from error
         raise InputError(f"{url}: Google Drive refused it ({describe(error)})") from error
 
 

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from domainbed_drm.core.errors import InputError, abridged, counted, log
 from domainbed_drm.core.files import sha256_of
-from domainbed_drm.datasets.names import composed, is_split_name
+from domainbed_drm.datasets.names import are_splits, composed, is_split_name
 
-_HOW_TO_SETTLE = """name the levels, with * for one to pool, as in --dataset_options '{"layout": "domain/*/class"}'"""
+_HOW_TO_SETTLE = (
+    """name the levels, with * for one to pool: --dataset_options '{"layout": "domain/*/class"}' or "*/domain/class\""""
+)
 
 
 @dataclass(eq=False)
@@ -63,7 +65,11 @@ class LayoutReader:
         """`layout` names the levels, as in `*/domain/class`. Without it they are inferred."""
         self.root = root
         self.skipped: list[str] = []  # files and folders that have no place in the layout
-        self._passed: dict[str, dict[str, None]] = {"above": {}, "between": {}}
+        self._passed: dict[str, dict[int, set[str]]] = {
+            "above": defaultdict(set),
+            "between": defaultdict(set),
+        }  # by depth
+        self._subfolders: dict[frozenset[str], list[str]] = defaultdict(list)  # and the classes that hold just those
         self._repeats = 0
         self._levels = [level.strip().lower() for level in layout.strip("/").split("/")] if layout else []
         if layout and [level for level in self._levels if level != "*"] != ["domain", "class"]:
@@ -87,7 +93,23 @@ class LayoutReader:
         """By domain and class."""
         listed = (_by_name(_inside(folders)) for folders in domains.values())
         classes = {name for named in listed if len(named) > 1 for name in named}
-        return {name: self._by_class(folders, classes) for name, folders in domains.items()}
+        images = {name: self._by_class(folders, classes) for name, folders in domains.items()}
+        if not self._levels:
+            self._warn_of_other_readings(list(domains))
+        return images
+
+    def _warn_of_other_readings(self, domains: Sequence[str]) -> None:
+        for inner, holders in self._subfolders.items():
+            if len(holders) >= len(domains):
+                log.warning(
+                    "in %s, the classes %s hold nothing but the folders %s. If those are the real classes, %s",
+                    *(self.root, abridged(sorted(set(holders)), 3), abridged(sorted(inner), 3), _HOW_TO_SETTLE),
+                )
+                return
+        if len(domains) > 1 and are_splits(domains):
+            log.warning(
+                "the domains of %s are named like splits (%s); is a level missing?", self.root, abridged(domains)
+            )
 
     @property
     def is_plain(self) -> bool:
@@ -95,9 +117,11 @@ class LayoutReader:
 
     def understanding(self) -> str:
         """How the images were found, in words."""
-        above, between = ([f"{{{abridged(list(names), 6)}}}"] * bool(names) for names in self._passed.values())
-        text = f"read {self.root} as {'/'.join([*above, 'DOMAIN', *between, 'CLASS', 'IMAGE'])}"
-        if any(len(names) > 1 for names in self._passed.values()):
+        above, between = ([sorted(own[depth]) for depth in sorted(own)] for own in self._passed.values())
+        levels = [*above, ["DOMAIN"], *between, ["CLASS"], ["IMAGE"]]
+        pattern = "/".join(names[0] if len(names) == 1 else f"{{{abridged(names, 6)}}}" for names in levels)
+        text = f"read {self.root} as {pattern}"
+        if any(len(names) > 1 for names in levels):
             text += ". The folders in braces were pooled, since a run makes its own splits"
         if self._repeats:
             text += f", and {counted(self._repeats, 'image')} that they repeat count once"
@@ -111,20 +135,21 @@ class LayoutReader:
 
     def _descend(self, holders: Sequence[Folder], place: str) -> list[Folder]:
         inner = self._open(holders)
-        self._passed[place] |= dict.fromkeys(folder.name for folder in inner)
+        for folder in inner:
+            self._passed[place][folder.path.count("/")].add(folder.name)
         return inner
 
     def _lies_above_domains(self, level: Sequence[Folder]) -> bool:
         deep = [folder for folder in level if folder.height >= 2]
         below = _by_name(_inside(deep))
-        if len(deep) < len(level) and _are_splits(_by_name(level)) and _look_like_domains(below):
+        if len(deep) < len(level) and are_splits(_by_name(level)) and _look_like_domains(below):
             shallow = next(folder for folder in level if folder not in deep)
             raise InputError(f"{deep[0].path} holds DOMAIN/CLASS/IMAGE, and {shallow.path} lacks a level; move it away")
         if not deep or len(deep) < len(level):
             return False
         if len(_by_name(level)) == 1:
             return True
-        return (len(below) == 1 or _look_like_domains(below) or _are_splits(below)) and self._all_splits(level)
+        return (len(below) == 1 or _look_like_domains(below) or are_splits(below)) and self._all_splits(level)
 
     def _lies_above_classes(self, level: Sequence[Folder], classes: set[str]) -> bool:
         if not level or any(folder.height < 1 for folder in level):
@@ -136,12 +161,12 @@ class LayoutReader:
     def _all_splits(self, level: Sequence[Folder]) -> bool:
         splits = [name for name in _by_name(level) if is_split_name(name)]
         others = [name for name in _by_name(level) if name not in splits]
-        if len(splits) > 1 and others:
+        if len(splits) > 1 and are_splits(splits) and others:
             raise InputError(
                 f"{os.path.dirname(level[0].path)} has the splits {abridged(splits)} beside {abridged(others)}, so "
                 f"its layout is unclear. Move those away, or {_HOW_TO_SETTLE}"
             )
-        return not others
+        return not others and are_splits(splits)
 
     def _by_class(self, folders: Sequence[Folder], classes: set[str]) -> dict[str, list[str]]:
         holders = list(folders)
@@ -152,33 +177,33 @@ class LayoutReader:
         named = _by_name(self._open(holders))
         if not named:
             raise InputError(f"the domain {folders[0].path} is empty: expected images as DOMAIN/CLASS/IMAGE")
-        if not self._levels and len(named) > 1 and _are_splits(named):
+        if not self._levels and len(named) > 1 and are_splits(named):
             raise InputError(f"{folders[0].path} holds splits ({abridged(list(named))}) with no class folders in them")
-        if not self._levels and _look_like_domains(named):
-            log.warning(
-                "the class folders of %s (%s) have subfolders of the same names. If those are the classes, %s",
-                *(self.root, abridged(list(named), 3), _HOW_TO_SETTLE),
-            )
+        for name, own in named.items():
+            inner = frozenset(_by_name(_inside(own)))
+            if len(inner) > 1 and not are_splits(inner) and not any(folder.images for folder in own):
+                self._subfolders[inner].append(name)
         return {name: self._pooled(own) for name, own in named.items()}
 
     def _pooled(self, folders: Sequence[Folder]) -> list[str]:
-        """A split such as full/ repeats others. Its copies would land in both training and validation."""
         parts = [folder.all_images() for folder in folders]
-        if len(folders) == 1 and not folders[0].images and _are_splits(_by_name(_inside(folders))):
+        if len(folders) == 1 and not folders[0].images and are_splits(_by_name(_inside(folders))):
             parts = [split.all_images() for split in _inside(folders)]
-        if len(parts) == 1:
-            return parts[0]
-        contents = _contents([path for part in parts for path in part])
-        kept: list[str] = []
-        for part in parts:
-            seen = {contents[path] for path in kept}
-            kept += [path for path in part if contents[path] not in seen]
-        self._repeats += len(contents) - len(kept)
+        kept = without_repeats(parts)
+        self._repeats += sum(map(len, parts)) - len(kept)
         return kept
 
 
-def _are_splits(names: Iterable[str]) -> bool:
-    return all(map(is_split_name, names))
+def without_repeats(parts: Sequence[Sequence[str]]) -> list[str]:
+    """A split such as full/ repeats others, and its copies would land in both training and validation."""
+    if len(parts) == 1:
+        return list(parts[0])
+    contents = _contents([path for part in parts for path in part])
+    kept: list[str] = []
+    for part in parts:
+        seen = {contents[path] for path in kept}
+        kept += [path for path in part if contents[path] not in seen]
+    return kept
 
 
 def _contents(paths: Sequence[str]) -> dict[str, object]:

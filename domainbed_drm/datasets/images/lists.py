@@ -2,15 +2,17 @@
 
 import os
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 
-from domainbed_drm.core.errors import InputError, abridged, counted
+from domainbed_drm.core.errors import InputError, abridged, counted, log
 from domainbed_drm.core.files import read_text
 from domainbed_drm.datasets.images.folders import EXTENSIONS, entries
 from domainbed_drm.datasets.images.index import ImageIndex, find_image, is_hidden, make_index, refuse_too_many
+from domainbed_drm.datasets.images.levels import without_repeats
 from domainbed_drm.datasets.names import composed, is_split_name, trimmed
 
 MAX_LIST_MB = 256
@@ -19,43 +21,48 @@ _FILLERS = ("kfold", "list", "labels", "labeled", "labelled", "split")
 
 
 def is_list(text: str) -> bool:
-    return _LINE.fullmatch(trimmed(text.lstrip().partition("\n")[0])) is not None
+    lines = [line for line in map(trimmed, text[:100_000].split("\n")) if line and not line.startswith("#")]
+    return any(map(_LINE.fullmatch, lines[:1]))
 
 
 def read_lists(folder: str) -> ImageIndex:
     """Those in the folder or, if it has none, those in its subfolders."""
-    lists = _lists_in([folder]) or _lists_in([e.path for e in entries(folder) if e.is_dir() and not is_hidden(e.name)])
+    texts = _texts_in([folder])
+    if not any(map(is_list, texts.values())):
+        texts = _texts_in([entry.path for entry in entries(folder) if entry.is_dir() and not is_hidden(entry.name)])
+    lists = {file: _labels_in(file, text) for file, text in texts.items() if is_list(text)}
     if not lists:
         raise InputError(
             f"{folder} has no .txt file with lines such as 'photo/dog/1.jpg 0'. Name a CSV or JSON file after "
             f"manifest:, or use folder:{folder}"
         )
-    label_of: dict[str, dict[str, str]] = defaultdict(dict)  # by domain and path
-    lines = 0
-    for file, text in lists.items():
-        own = label_of[_domain_of(file, folder)]
-        for place, path, label in _rows(file, text):
-            lines += 1
-            refuse_too_many(lines, folder)
-            if own.setdefault(path, label) != label:
-                raise InputError(f"{place} gives {path} the label {label}, and an earlier line gave it {own[path]}")
-    names = _class_names([pair for own in label_of.values() for pair in own.items()])
-    images: dict[str, dict[str, list[str]]] = {domain: defaultdict(list) for domain in sorted(label_of)}
-    for domain, own in label_of.items():
-        for path, label in own.items():
-            images[domain][names[label]].append(path)
+    if others := [file for file in texts if file not in lists]:
+        log.warning("ignored %s, whose first line isn't an image's path and its label", abridged(others))
+    refuse_too_many(listed := sum(map(len, lists.values())), folder)
+    names = _class_names(lists)
+    parts: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))  # then by list
+    for file, label_of in lists.items():
+        domain = _domain_of(file, folder)
+        for path, label in label_of.items():
+            parts[domain, names[label]][file].append(path)
+    images: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for domain, name in sorted(parts):
+        images[domain][name] = without_repeats(list(parts[domain, name].values()))
+    for one, other in permutations(images, 2):
+        if re.match(rf"{re.escape(one)}[\s_.-]", other):
+            log.warning("the lists make %s and %s two domains. If they are one, join their lists", one, other)
+    index = make_index(folder, images, others)
     understanding = f"read {counted(len(lists), 'list')} in {folder}, and took the domains from their names"
     if len(lists) > len(images):
         understanding += ". A domain's lists were pooled, since a run makes its own splits"
-    if repeats := lines - sum(map(len, label_of.values())):
+    if repeats := listed - sum(len(files.paths) for files in index.domains):
         understanding += f"; {counted(repeats, 'repeated line')} count once"
-    return replace(make_index(folder, images), understanding=understanding)
+    return replace(index, understanding=understanding)
 
 
-def _lists_in(folders: Sequence[str]) -> dict[str, str]:
+def _texts_in(folders: Sequence[str]) -> dict[str, str]:
     files = [e.path for folder in folders for e in entries(folder) if e.is_file() and not is_hidden(e.name)]
-    texts = {file: read_text(Path(file), "list", MAX_LIST_MB) for file in files if file.lower().endswith(".txt")}
-    return {file: text for file, text in texts.items() if is_list(text)}
+    return {file: read_text(Path(file), "list", MAX_LIST_MB) for file in files if file.lower().endswith(".txt")}
 
 
 def _domain_of(file: str, root: str) -> str:
@@ -67,8 +74,10 @@ def _domain_of(file: str, root: str) -> str:
     return composed(name.strip(" _.-") or Path(file).parent.name)
 
 
-def _rows(file: str, text: str) -> list[tuple[str, str, str]]:
-    rows, base = [], ""
+def _labels_in(file: str, text: str) -> dict[str, str]:
+    """By each image's path."""
+    label_of: dict[str, str] = {}
+    base = ""
     for number, line in enumerate(map(trimmed, text.split("\n")), 1):
         if not line or line.startswith("#"):
             continue
@@ -77,8 +86,13 @@ def _rows(file: str, text: str) -> list[tuple[str, str, str]]:
             raise InputError(f"{place} isn't an image's path followed by its label")
         if not is_hidden(re.split(r"[/\\]", match[1])[-1]):
             base = base or _base_of(match[1], file)
-            rows.append((place, find_image(place, match[1], base), composed(match[2])))
-    return rows
+            _add_label(label_of, find_image(place, match[1], base), composed(match[2]), place)
+    return label_of
+
+
+def _add_label(label_of: dict[str, str], path: str, label: str, place: str) -> None:
+    if label_of.setdefault(path, label) != label:
+        raise InputError(f"{place} gives {path} the label {label}, and an earlier line gave it {label_of[path]}")
 
 
 def _base_of(first: str, file: str) -> str:
@@ -91,10 +105,23 @@ def _base_of(first: str, file: str) -> str:
     return found[0] if found else above[0]
 
 
-def _class_names(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
+def _class_names(lists: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
     """By label. Numbers give way to the names of the images' folders, where those match them one to one."""
-    matches = {(label, composed(os.path.basename(os.path.dirname(path)))) for path, label in pairs}
-    labels, folders = (set(column) for column in zip(*matches, strict=True))
-    if len(matches) == len(labels) == len(folders) and all(label.isdigit() for label in labels):
-        return dict(matches)
-    return {label: label for label in labels}
+    all_labels: dict[str, str] = {}
+    matches: dict[str, set[tuple[str, str]]] = defaultdict(set)  # of labels and folders, by list
+    for file, label_of in lists.items():
+        for path, label in label_of.items():
+            _add_label(all_labels, path, label, file)
+            matches[file].add((label, composed(os.path.basename(os.path.dirname(path)))))
+    together = set().union(*matches.values())
+    folders = Counter(folder for _, folder in together)
+    if all(len(own) > 1 and _is_one_to_one(own) for own in matches.values()) and max(folders.values()) > 1:
+        ((folder, _),) = folders.most_common(1)
+        raise InputError(f"the lists {abridged(list(lists), 3)} disagree on the label of the images in {folder}/")
+    if _is_one_to_one(together) and all(label.isdigit() for label, _ in together):
+        return dict(together)
+    return {label: label for label, _ in together}
+
+
+def _is_one_to_one(pairs: Set[tuple[str, str]]) -> bool:
+    return all(len(set(column)) == len(pairs) for column in zip(*pairs, strict=True))

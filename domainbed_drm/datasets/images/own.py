@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from domainbed_drm.core.catalogue import DatasetInfo
+from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.options import NAME, Option, accepted
 from domainbed_drm.core.registry import dataset_name, split_reference
 from domainbed_drm.core.warm import kept_warm
@@ -28,6 +29,8 @@ def _open(kind: str, place: str, **options: str) -> tuple[DatasetInfo, ImageInde
     if kind == "folder":
         index = scan_folder(place, **options)
     elif os.path.isdir(place):
+        if options:
+            raise InputError(f"the lists in {place} have no columns to name, so they take no --dataset_options")
         index = read_lists(place)
     else:
         index = read_manifest(place, options)

@@ -9,14 +9,11 @@ import pandas as pd
 
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.datasets.names import composed, plain_text
-from domainbed_drm.datasets.tables.files import GAPS
+from domainbed_drm.datasets.tables.files import GAPS, NUMBER
 
-_GAPS = {gap.casefold() for gap in GAPS} | {"<na>", "nat", "\\n", "#div/0!", "#value!"}
+NO_VALUE = {gap.casefold() for gap in GAPS} | {"<na>", "nat", "\\n", "#div/0!", "#value!"}
+_NO_NUMBER = NO_VALUE | {"-", "--", "–", "—", ".", "none"}  # as categories, these mean something
 _UNITS_AND_SPACES = re.compile(r"[%$€£\s'’]")
-_NUMBER = {
-    ".": re.compile(r"[+-]?(\d+\.?\d*|\.\d+|[1-9]\d{0,2}(,\d{3})+(\.\d*)?)(e[+-]?\d+)?"),
-    ",": re.compile(r"[+-]?(\d+,?\d*|,\d+|[1-9]\d{0,2}(\.\d{3})+(,\d*)?)(e[+-]?\d+)?"),
-}
 
 
 def as_names(column: pd.Series) -> pd.Categorical:
@@ -27,7 +24,7 @@ def as_names(column: pd.Series) -> pd.Categorical:
 
 def as_categories(column: pd.Series, gaps: Collection[str] = ()) -> pd.Categorical:
     codes, values = pd.factorize(column)
-    no_values = _GAPS | {_text(gap).casefold() for gap in gaps}
+    no_values = NO_VALUE | {_text(gap).casefold() for gap in gaps}
     texts = [_text(value).casefold() for value in values]
     return _categorical(codes, ["" if text in no_values else text for text in texts])
 
@@ -47,27 +44,31 @@ def as_numbers(column: pd.Series, decimal: str, gaps: Collection[str] = (), *, r
 
 def _parsed(column: pd.Series, decimal: str, gaps: Collection[str], required: bool) -> np.ndarray | None:
     codes, values = pd.factorize(column)
-    no_values = _GAPS | {_text(gap).casefold() for gap in gaps}
-    numbers = [np.nan if _text(value).casefold() in no_values else _number(value, decimal) for value in values]
-    if None not in numbers:
-        return np.array([*numbers, np.nan], dtype=float)[codes]
+    no_values = _NO_NUMBER | {_text(gap).casefold() for gap in gaps}
+    is_gap = [_text(value).casefold() in no_values for value in values]
+    tried = []
+    for mark in dict.fromkeys([decimal, *NUMBER]):  # one for the whole column, and the file's if it fits
+        tried.append([np.nan if gap else _number(value, mark) for value, gap in zip(values, is_gap, strict=True)])
+        if None not in tried[-1]:
+            return np.array([*tried[-1], np.nan], dtype=float)[codes]
+    numbers = min(tried, key=lambda own: own.count(None))
     words = [place for place, number in enumerate(numbers) if number is None]
     # As categories, numbers would lose their order without a word.
-    if required or len(numbers) - len(words) >= max(10, 4 * len(words)):
+    mixes_marks = all(any(own[place] is not None for own in tried) for place in words)
+    if required or mixes_marks or len(numbers) - len(words) >= max(10, 4 * len(words)):
         row, word = column.index[np.argmax(codes == words[0])], plain_text(values[words[0]])
         remedy = "" if required else " List it in the dataset option missing, or the column in categorical"
+        remedy = " The column's other numbers have the other decimal mark" if mixes_marks else remedy
         raise InputError(f"the column {column.name!r} holds numbers, but row {row} has {word!r}.{remedy}")
     return None
 
 
 def _number(value: Any, decimal: str) -> float | None:
-    """By the file's decimal mark or, if that makes no sense of it, by the other."""
     if isinstance(value, int | float | np.number) and not isinstance(value, bool):
         return float(value)
     text = _UNITS_AND_SPACES.sub("", str(value).lower().replace("−", "-"))
-    for mark in (decimal, *_NUMBER):
-        if _NUMBER[mark].fullmatch(text):
-            return float(text.replace("," if mark == "." else ".", "").replace(",", "."))
+    if NUMBER[decimal].fullmatch(text):
+        return float(text.replace("," if decimal == "." else ".", "").replace(",", "."))
     return np.inf if text.lstrip("+-") in ("inf", "infinity") else None
 
 

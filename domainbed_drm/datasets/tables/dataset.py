@@ -11,7 +11,7 @@ from torch import Tensor
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.datasets.base import DataCopy, FittedDataset, TensorDomain
 from domainbed_drm.datasets.tables.encoding import TableEncoding
-from domainbed_drm.datasets.tables.leaks import suspect_columns
+from domainbed_drm.datasets.tables.leaks import other_faults, suspect_columns
 from domainbed_drm.datasets.tables.own import Table, open_table
 
 
@@ -56,6 +56,6 @@ def table_class(reference: str, options: Mapping[str, Any] | None = None) -> typ
 
         @classmethod
         def find_leaks(cls, root: str, cache_dir: Path) -> list[str]:
-            return suspect_columns(table)
+            return suspect_columns(table) + other_faults(table)
 
     return OwnTable

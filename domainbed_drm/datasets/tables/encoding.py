@@ -27,6 +27,7 @@ class TableEncoding:
     categories: dict[str, list[str]]  # each gets an input; the empty one is a gap
     gaps: dict[str, list[str]]  # further values that stand for one, by column
     ignored: list[str]  # predict repeats these columns, so that its rows can be told apart
+    decimal: str | None
 
     @classmethod
     def fitted(cls, table: Table, rows: np.ndarray) -> Self:
@@ -41,7 +42,7 @@ class TableEncoding:
             varies = len(known) > 0 and known.min() < known.max()
             scales[name] = (float(known.mean()), float(known.std())) if varies else (0.0, 0.0)
             flagged += [name] * (len(known) < len(rows))
-        return cls(scales, flagged, categories, table.options.gaps(), list(table.options.ignore))
+        return cls(scales, flagged, categories, table.options.gaps(), list(table.options.ignore), table.options.decimal)
 
     @property
     def columns(self) -> list[str]:
@@ -66,7 +67,13 @@ class TableEncoding:
             columns[name] = categories = as_categories(cells, gaps)
             if unknown := sorted(set(categories.categories) - set(self.categories[name])):
                 log.warning("the model didn't learn the categories %s of %r, and ignores them", abridged(unknown), name)
-        return self.compact(columns, np.arange(len(frame)))
+        stored = self.compact(columns, np.arange(len(frame)))
+        for name, scaled in zip(self.scales, stored.T, strict=False):
+            if (scaled.abs() >= MOST_DEVIATIONS).sum() > (~scaled.isnan()).sum() / 2:
+                log.warning(
+                    "most values of %r lie far outside those that the model knows; is their unit the same?", name
+                )
+        return stored
 
     def compact(self, columns: Mapping[str, Column], rows: np.ndarray) -> Tensor:
         """The scaled numbers with NaN for a gap, and then for each column of categories the place of its input."""

@@ -1,15 +1,17 @@
 """Reads a CSV, TSV, Excel or Parquet file into a DataFrame, through pandas."""
 
+import csv
 import io
 import re
 import warnings
+from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 
-from domainbed_drm.core.errors import InputError, describe
+from domainbed_drm.core.errors import InputError, abridged, describe, log
 from domainbed_drm.core.files import encoding_of, read_bytes
 from domainbed_drm.datasets.header import MOST_TITLE_LINES, find_header, header_row
 from domainbed_drm.datasets.names import column_key, plain_text
@@ -19,15 +21,23 @@ MAX_CELLS = 500_000_000
 SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 PARQUET = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *SPREADSHEETS, *PARQUET)
-# What people and programs write for a number that they don't have.
-GAPS = ("", "?", "-", "--", "–", "—", ".", "NA", "N/A", "n/a", "n.a.", "NaN", "nan", "NULL", "null", "None", "#N/A")
+# What people and programs write for a value that they don't have.
+GAPS = ("", "?", "NA", "N/A", "n/a", "n.a.", "NaN", "nan", "NULL", "null", "#N/A")
+# By the decimal mark. The other mark may stand between thousands.
+NUMBER = {
+    ".": re.compile(r"[+-]?(\d+\.?\d*|\.\d+|[1-9]\d{0,2}(,\d{3})+(\.\d*)?)(e[+-]?\d+)?"),
+    ",": re.compile(r"[+-]?(\d+,?\d*|,\d+|[1-9]\d{0,2}(\.\d{3})+(,\d*)?)(e[+-]?\d+)?"),
+}
 _SAMPLE_LINES = 2000
 
 
-def read_frame(file: str, expected: Collection[str], text: Collection[str], sheet: str | None = None) -> pd.DataFrame:
+def read_frame(
+    file: str, expected: Collection[str], text: Collection[str], sheet: str | None = None, decimal: str | None = None
+) -> pd.DataFrame:
     """The header is the row with the `expected` names. The columns in `text` stay as they are written.
 
-    The index gives each row's number in the file, and `attrs["decimal"]` the file's decimal mark.
+    The index gives each row's number in the file, and `attrs["decimal"]` the file's decimal mark. `decimal`
+    decides that where the file's numbers don't.
     """
     path = Path(file)
     data = read_bytes(path, "table", MAX_TABLE_MB)
@@ -38,7 +48,7 @@ def read_frame(file: str, expected: Collection[str], text: Collection[str], shee
             return _from_spreadsheet(data, expected, sheet)
         encoding = encoding_of(data, f"table {file}")
         del data  # pandas streams the file, in far less memory
-        return _from_text(path, encoding, expected, text)
+        return _from_text(path, encoding, expected, text, decimal)
     except InputError:
         raise
     except Exception as error:  # each format's reader has errors of its own
@@ -85,7 +95,9 @@ def _below_header(cells: pd.DataFrame, expected: Collection[str]) -> pd.DataFram
     return frame.set_axis(frame.index + 1)
 
 
-def _from_text(path: Path, encoding: str, expected: Collection[str], text: Collection[str]) -> pd.DataFrame:
+def _from_text(
+    path: Path, encoding: str, expected: Collection[str], text: Collection[str], decimal: str | None
+) -> pd.DataFrame:
     with path.open(encoding=encoding) as stream:
         head = list(islice(stream, _SAMPLE_LINES))
         if not "".join(head).strip():
@@ -95,7 +107,7 @@ def _from_text(path: Path, encoding: str, expected: Collection[str], text: Colle
                 f"the table {path} isn't text. A spreadsheet's name must end in .xlsx, and Parquet's in .parquet"
             )
         skipped, separator, names = find_header(head[:MOST_TITLE_LINES], expected)
-        decimal = _decimal_mark(head[skipped + 1 :], separator)
+        decimal = _decimal_mark(head[skipped + 1 :], separator, decimal)
         text_keys = set(map(column_key, text))
         texts = [place for place, name in enumerate(names) if column_key(name) in text_keys]
         stream.seek(0)
@@ -122,18 +134,27 @@ def _from_text(path: Path, encoding: str, expected: Collection[str], text: Colle
     del frame[len(names)]
     frame.columns, frame.index = names, frame.index + skipped + 2
     frame.attrs["decimal"] = decimal
+    if frame.iloc[:, -1].isna().any():  # pandas fills a short row up without a word
+        with path.open(encoding=encoding) as stream:
+            rows = enumerate(csv.reader(islice(stream, skipped + 1, None), delimiter=separator), skipped + 2)
+            if short := [number for number, row in rows if 1 < len(row) < len(names) and any(row)]:
+                log.warning(
+                    "in %s, these lines have fewer cells than the header, and may be shifted: %s", path, abridged(short)
+                )
     return frame
 
 
-def _decimal_mark(lines: Sequence[str], separator: str) -> str:
-    """By the numbers that can be read in only one way. 1,234 can't, and follows the habit of the separator."""
-    cells = [
-        cell.strip(' "\n')
-        for line in lines
-        for cell in (line.split('"')[1::2] if separator == "," else line.split(separator))
-    ]
-    commas = sum(1 for cell in cells if re.fullmatch(r"-?(0,\d+|[\d.]*\d,(\d{1,2}|\d{4,}))", cell))
-    points = len(re.findall(r"(?<![\d.])(?:0\.\d+|\d+\.(?:\d{1,2}|\d{4,}))(?![\d.])", "".join(lines)))
-    if commas == points:
-        return "," if separator == ";" else "."
-    return "," if commas > points else "."
+def _decimal_mark(lines: Sequence[str], separator: str, usual: str | None) -> str:
+    """By the cells that can be read as a number in only one way."""
+    cells = [cell.strip() for row in csv.reader(lines, delimiter=separator) for cell in row]
+    readings = {cell: [mark for mark in NUMBER if NUMBER[mark].fullmatch(cell)] for cell in cells}
+    if votes := Counter(marks[0] for marks in readings.values() if len(marks) == 1):
+        return votes.most_common(1)[0][0]
+    unclear = next((cell for cell, marks in readings.items() if marks and re.search("[.,]", cell)), "")
+    if usual or separator == "," or not unclear:
+        return usual or "."
+    mark = "," if "," in unclear else "."
+    log.warning(
+        "%s is read as a number with decimals. If it has thousands instead, set the dataset option decimal", unclear
+    )
+    return mark

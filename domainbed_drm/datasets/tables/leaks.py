@@ -1,10 +1,11 @@
-"""Finds the columns that a model shouldn't be given: ids, and those that give the label away."""
+"""Finds what would make a table's results misleading: ids, columns that give the label away, and copied rows."""
 
 import re
 
 import numpy as np
 import pandas as pd
 
+from domainbed_drm.core.errors import abridged
 from domainbed_drm.datasets.tables.own import Column, Table
 
 _SAMPLE = 5000
@@ -22,6 +23,25 @@ def suspect_columns(table: Table) -> list[str]:
             found.append(f"the column {name!r} alone gives the label away. Unless it is known beforehand, {_REMEDY}")
         elif _looks_like_id(name, column, values):
             found.append(f"the column {name!r} looks like an id or a date. If it is one, {_REMEDY}")
+    return found
+
+
+def other_faults(table: Table) -> list[str]:
+    found = []
+    n_classes, n_rows = len(table.labels.categories), len(table.labels)
+    if n_classes > max(_FEWEST_ROWS, n_rows / 5):
+        found.append(f"the label has {n_classes} values in {n_rows:,} rows, and each is a class. Is it a measurement?")
+    hashes = np.zeros(n_rows, dtype=np.uint64)
+    for column in table.inputs.values():
+        hashes = hashes * np.uint64(1_000_003) + pd.util.hash_array(
+            column.codes if isinstance(column, pd.Categorical) else column
+        )
+    rows = pd.DataFrame({"row": hashes, "domain": table.domains}).drop_duplicates()
+    shared = rows[rows.duplicated("row", keep=False)]
+    # With few possible rows they would repeat within a domain too, and repeats would mean nothing.
+    if len(shared) > 4 * (n_rows - len(rows)) + 2:
+        domains = abridged(sorted(set(shared.domain)))
+        found.append(f"{len(shared):,} rows of {domains} also stand in another domain, so training would see test rows")
     return found
 
 

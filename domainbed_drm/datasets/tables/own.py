@@ -13,12 +13,12 @@ import pandas as pd
 
 from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import InputError, abridged, counted, describe, log
-from domainbed_drm.core.options import JSON, NAME, Several, accepted, option, options_of
+from domainbed_drm.core.options import JSON, NAME, Several, accepted, choice, option, options_of
 from domainbed_drm.core.registry import dataset_name, split_reference
 from domainbed_drm.core.warm import kept_warm
 from domainbed_drm.datasets.header import position_of
 from domainbed_drm.datasets.names import column_key, plain_text, refuse_near_twins
-from domainbed_drm.datasets.tables.cells import as_categories, as_names, as_numbers
+from domainbed_drm.datasets.tables.cells import NO_VALUE, as_categories, as_names, as_numbers
 from domainbed_drm.datasets.tables.files import read_frame, refuse_too_large
 
 MAX_CLASSES = 1000
@@ -36,6 +36,7 @@ class TableOptions:
     categorical: Sequence[str] = option((), Several(NAME), "columns whose numbers are only codes")
     missing: Mapping[str, Any] = option({}, JSON, "for a column, the values that stand for a gap")
     sheet: str | None = option(None, NAME, "of a spreadsheet that has several")
+    decimal: str | None = option(None, choice(".", ","), "the decimal mark, where the file's numbers don't show it")
 
     def gaps(self) -> dict[str, list[str]]:
         listed = {name: own if isinstance(own, list) else [own] for name, own in self.missing.items()}
@@ -79,7 +80,7 @@ def _open(kind: str, file: str, written: str) -> tuple[DatasetInfo, Table]:
         options = TableOptions(group="group" * ("group" in frame))
     else:
         roles = [name for name in (options.label, options.domain, options.group) if name]
-        frame = read_frame(file, roles, [*roles, *options.categorical], options.sheet)
+        frame = read_frame(file, roles, [*roles, *options.categorical], options.sheet, options.decimal)
     try:
         table = _table_of(frame, options, file)
     except InputError as error:
@@ -156,7 +157,8 @@ def _labelled_rows(frame: pd.DataFrame, label: int, domain: int, options: TableO
     labels, domains = (as_names(frame.iloc[:, place]) for place in (label, domain))
     is_header = labels.isin([plain_text(frame.columns[label])]) & domains.isin([plain_text(frame.columns[domain])])
     gaps = options.gaps()
-    lacks = labels.isna() | labels.isin(["?", *gaps.get(column_key(options.label), ())])
+    no_labels = [name for name in labels.categories if name.casefold() in NO_VALUE]  # as a domain, NA may be a place
+    lacks = labels.isna() | labels.isin([*no_labels, *gaps.get(column_key(options.label), ())])
     lacks |= domains.isna() | domains.isin(gaps.get(column_key(options.domain), ()))
     unlabelled = frame[lacks]
     if rows := unlabelled.index[(unlabelled.map(plain_text) != "").any(axis=1)].tolist():

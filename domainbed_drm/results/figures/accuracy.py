@@ -117,7 +117,7 @@ def against_gamma(rows: Sequence[Row], rule: str) -> Plot | None:
 def against_draws(rows: Sequence[Row], rule: str) -> Plot | None:
     """What the table would have shown after the first n draws."""
     rows = [row for row in rows if row.is_headline and all(row.by_domain) and not row.described.afterwards]
-    if not rows:
+    if not rows or any(row.experiment.stopped for row in rows):  # a shorter search would have kept other draws
         return None
     figure, axes = panels(1, 1, size=(8.0, 3.6 + 0.1 * len(rows)))
     panel = axes[0, 0]

@@ -16,6 +16,9 @@ _NOTES = [
 ]
 
 
+_HALVED = "Halving kept the draws that the default table's variants needed. The others choose among those draws."
+
+
 def selectors(experiments: Sequence[Experiment], request: Request) -> Report:
     with_variants = [experiment for experiment in experiments if experiment.variants != [""]]
     if not with_variants:
@@ -34,5 +37,11 @@ def selectors(experiments: Sequence[Experiment], request: Request) -> Report:
         headers = ["Variant", *experiment.domains, AVERAGE]
         if uniform:
             headers.append("Over uniform")
-        report.add_table(experiment.name, rule, headers, shown, _NOTES + report.explain([experiment], rule))
+        report.add_table(
+            experiment.name,
+            rule,
+            headers,
+            shown,
+            _NOTES + [_HALVED] * bool(experiment.stopped) + report.explain([experiment], rule),
+        )
     return report

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import InputError, abridged, log
 from domainbed_drm.core.registry import LAUNCHERS
+from domainbed_drm.sweep.halving import Halving
 from domainbed_drm.sweep.jobs import Job
 from domainbed_drm.sweep.options import SweepOptions
 
@@ -46,6 +48,18 @@ class Launcher:
 
     def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
         raise NotImplementedError(f"{type(self).__name__} has no run")
+
+    def run_halving(self, halving: Halving) -> Iterator[JobEnd]:
+        """Calls `run` once for each rung. A launcher that only hands the jobs on does one rung in each launch."""
+        jobs = halving.first_jobs()
+        while jobs:
+            errors = {end.job.id: end for end in map(JobEnd._make, self.run(jobs) or ()) if end.error}
+            if not self.waits:
+                say("Once these jobs have run, launch again: halving then decides which of them go on.")
+                return
+            ends = [errors.get(job.id, JobEnd(job)) for job in jobs]
+            jobs = [due for end in ends if not end.error for due in halving.jobs_after(end.job)]
+            yield from ends
 
     @classmethod
     def queued(cls, output_dir: Path) -> dict[str, float]:

@@ -1,10 +1,8 @@
 """The pool on this machine's CPU, or on one device."""
 
-from collections.abc import Iterator, Sequence
-
+from domainbed_drm.core.errors import log
 from domainbed_drm.core.processes import usable_cores
-from domainbed_drm.sweep.jobs import Job
-from domainbed_drm.sweep.launchers.base import JobEnd
+from domainbed_drm.sweep.launchers.multi_gpu import refuse_unusable, visible_gpus
 from domainbed_drm.sweep.launchers.pool import Pool
 from domainbed_drm.sweep.launchers.pooled import PoolLauncher
 
@@ -16,12 +14,16 @@ class LocalLauncher(PoolLauncher):
 
     def check(self) -> str:
         device, workers = self._place()
+        if device.startswith("cuda"):
+            refuse_unusable([visible_gpus()[int(device.partition(":")[2])]])
+        elif self.options.run.device == "auto" and (gpus := visible_gpus()):
+            log.warning("torch can't use GPU %s, so the jobs run on the CPU; see check machine", ", ".join(gpus))
         return f"on {device}, {workers} at a time"
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
+    def new_pool(self) -> Pool:
         device, workers = self._place()
         by_memory = self.options.packs_by_memory and device.startswith("cuda")
-        return Pool([None] * workers, self.options.retries, by_memory, self.options.job_timeout).run(jobs)
+        return Pool([None] * workers, self.options.retries, by_memory, self.options.job_timeout)
 
     def _place(self) -> tuple[str, int]:
         from domainbed_drm.runtime.device import choose_device

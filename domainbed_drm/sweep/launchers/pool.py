@@ -12,6 +12,7 @@ from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import log
 from domainbed_drm.core.plugins import live_classes
 from domainbed_drm.core.processes import StopRequest, usable_cores
+from domainbed_drm.sweep.halving import Halving
 from domainbed_drm.sweep.jobs import Job, distinct_specs
 from domainbed_drm.sweep.launchers.base import JobEnd
 from domainbed_drm.sweep.messages import Assignment, End, Logged, MemoryShare, Outcome, Pulse, pack_classes
@@ -65,28 +66,35 @@ class Pool:
         self.packing = Packing() if by_memory else None
         self.slots = [_Slot(gpu) for gpu in gpus]
         self.retries, self.timeout = retries, timeout
+        self.needs_gpu = any(gpus)  # then a job fails rather than train on the CPU
         self.seconds_to_save: float = SECONDS_TO_SAVE
         self.stop = StopRequest()
         self._queue: deque[_Ticket] = deque()
         self._elsewhere: list[_Ticket] = []  # claimed by another launcher
         self._reserved: dict[str | None, _Ticket] = {}  # devices that are being emptied for one job
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
-        """Yields each job's end. Returns early when told to stop, or when the first jobs all fail alike."""
-        self._queue.extend(map(_Ticket, jobs))
+    def run(self, jobs: Sequence[Job], halving: Halving | None = None) -> Iterator[JobEnd]:
+        """Yields each job's end. Returns early when told to stop, or when the first jobs all fail alike.
+
+        With `halving`, that decides which of the jobs run and how far, and a job ends once for each rung.
+        """
         self._classes = pack_classes(live_classes(distinct_specs(jobs)))
+        jobs = halving.first_jobs() if halving else jobs
+        self._queue.extend(map(_Ticket, jobs))
         first = jobs[: max(EARLY_FAILURES, len({(job.dataset, job.algorithm) for job in jobs}))]
         early_failures: list[str] = []
         with self.stop.on_signals():
             try:
                 while not self.stop and (self._queue or self._elsewhere or self._reserved or self._busy()):
                     for end in [*self._fill(), *self._listen()]:
-                        yield end
                         if end.error and end.job in first:
                             early_failures.append(end.job.folder.failure_kind())
+                        if halving and not end.error:
+                            self._queue.extend(map(_Ticket, halving.jobs_after(end.job)))
+                        yield end
                     if self._queue and len(early_failures) == len(first) and len(set(early_failures)) == 1:
                         log.warning("stopping, since the first %d jobs all failed in the same way", len(first))
-                        self.stop.request()
+                        self.stop.request(signal.SIGABRT)  # not SIGTERM, after which a Slurm task waits
                 yield from self._wind_down()
             finally:
                 for slot in self.slots:
@@ -136,7 +144,7 @@ class Pool:
             slot.worker = WorkerProcess(slot.gpu, cores)
         slot.ticket, slot.started, slot.pulse = ticket, time.monotonic(), _Slot.pulse
         slot.asked_to_stop, slot.is_overdue = None, False
-        slot.worker.start(Assignment(ticket.job.spec, cores, self._classes))
+        slot.worker.start(Assignment(ticket.job.spec, cores, self._classes, self.needs_gpu))
 
     def _listen(self) -> Iterator[JobEnd]:
         workers = {slot: slot.worker for slot in self._busy() if slot.worker}
@@ -161,7 +169,7 @@ class Pool:
                 slot.is_overdue = True
                 slot.ask_to_stop()
             if slot.ticket and slot.has_had_its_time(self.seconds_to_save):
-                log.warning("%s didn't stop, and was killed. It will go on from its last checkpoint", slot.ticket.job)
+                log.warning("%s didn't stop, and was killed. It loses the steps since it last saved", slot.ticket.job)
                 yield from self._settle(slot, Outcome(End.STOPPED, poisoned=True))
 
     def _settle(self, slot: _Slot, outcome: Outcome) -> Iterator[JobEnd]:
@@ -171,7 +179,7 @@ class Pool:
             slot.retire_worker()
         if slot.is_overdue and (outcome.end is End.STOPPED or outcome.died):
             outcome = Outcome(End.FAILED, f"it ran for longer than --job_timeout, {self.timeout:g} s")
-        if outcome.end is End.DONE or ticket.job.folder.is_done():
+        if outcome.end in (End.DONE, End.PAUSED) or ticket.job.folder.is_done():
             yield JobEnd(ticket.job)
         elif outcome.end is End.BUSY:
             self._elsewhere.append(ticket)

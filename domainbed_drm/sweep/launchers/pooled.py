@@ -1,11 +1,14 @@
 """What the launchers that run a pool of workers share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from domainbed_drm.core.options import Value, option, whole
 from domainbed_drm.core.processes import usable_cores
-from domainbed_drm.sweep.launchers.base import Launcher
+from domainbed_drm.sweep.halving import Halving
+from domainbed_drm.sweep.jobs import Job
+from domainbed_drm.sweep.launchers.base import JobEnd, Launcher
+from domainbed_drm.sweep.launchers.pool import Pool
 from domainbed_drm.sweep.messages import pack_classes
 from domainbed_drm.sweep.options import SweepOptions
 
@@ -46,3 +49,15 @@ class PoolLauncher(Launcher):
 
     def check_classes(self, classes: Mapping[tuple[str, str], type]) -> None:
         pack_classes(classes)
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
+        return self.new_pool().run(jobs)
+
+    def run_halving(self, halving: Halving) -> Iterator[JobEnd]:
+        """The workers stay warm from rung to rung, and no cell waits for another."""
+        if type(self).run is not PoolLauncher.run:  # a plugin's subclass
+            return super().run_halving(halving)
+        return self.new_pool().run(halving.jobs, halving)
+
+    def new_pool(self) -> Pool:
+        raise NotImplementedError

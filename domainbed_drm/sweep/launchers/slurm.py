@@ -4,24 +4,27 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import InputError, counted, import_extra, log
 from domainbed_drm.core.locks import claim
+from domainbed_drm.sweep.halving import Halving, cells_of
 from domainbed_drm.sweep.jobs import Job
 from domainbed_drm.sweep.launchers.base import JobEnd, Launcher, refuse_live_classes
 from domainbed_drm.sweep.launchers.multi_gpu import refuse_numbered_device
+from domainbed_drm.sweep.launchers.sbatch import further_options, parameters, submitting_environment
 from domainbed_drm.sweep.launchers.slurm_options import SlurmOptions
 from domainbed_drm.sweep.launchers.slurm_queue import SlurmQueue, SlurmUnavailable, slurm_command
 from domainbed_drm.sweep.launchers.slurm_task import SlurmTask
 
 MOST_REQUEUES = 1000
 _SECONDS_TO_LEAVE_QUEUE = 120
-# Following and requeueing the tasks depends on these.
-_OUR_OPTIONS = {"array", "error", "job-name", "no-requeue", "nodes", "ntasks", "output", "signal", "time", "wait"}
+# The reasons that sbatch gives for the limits on queued jobs, against which each task of an array counts.
+_SUBMIT_LIMIT = re.compile(r"(Max|Grp)SubmitJob")
+Task = Sequence[Job]
 
 
 class SlurmLauncher(Launcher):
@@ -43,19 +46,35 @@ class SlurmLauncher(Launcher):
         refuse_numbered_device(options.run.device)
         if re.search(r"[%\\\n'\"]", os.path.realpath(options.output_dir)):
             raise InputError("Slurm would misread %, \\ and quotation marks in the path of --output_dir")
-        self._further_options()
+        further_options(options)
         self._array_limit()
+        if options.halving:
+            return "on Slurm, with all draws of a cell in one task"
         return f"on Slurm, {counted(options.slurm_runs_per_task, 'run')} in each task"
 
     def check_classes(self, classes: Mapping[tuple[str, str], type]) -> None:
         refuse_live_classes("slurm", classes)
 
     def run(self, jobs: Sequence[Job]) -> Iterator[JobEnd]:
+        return self._run([[job] for job in jobs])
+
+    def run_halving(self, halving: Halving) -> Iterator[JobEnd]:
+        """A task halves its own cells, so nothing has to wait for a rung outside Slurm."""
+        return self._run(cells_of(halving.jobs))
+
+    def _run(self, units: Sequence[Task]) -> Iterator[JobEnd]:
+        """The jobs of one unit stay together."""
         queue = SlurmQueue.of(Path(self.options.output_dir))
-        with claim(queue.folder.with_name("submit.lock")):
-            self._submit(queue, jobs)
+        left = self._submit(queue, units)
+        if left and not self.waits:
+            count = counted(sum(map(len, left)), "job")
+            if not queue.live_tasks():
+                raise InputError(
+                    f"Slurm's limit on your queued jobs leaves no room; launch again later for the {count}"
+                )
+            log.warning("Slurm's limit on your queued jobs left out %s. Launch again later, or with --wait", count)
         if self.waits:
-            yield from self._follow(queue, jobs)
+            yield from self._follow(queue, [job for unit in units for job in unit], left)
 
     @classmethod
     def queued(cls, output_dir: Path) -> dict[str, float]:
@@ -76,66 +95,44 @@ class SlurmLauncher(Launcher):
             time.sleep(1)
         return len(tasks)
 
-    def _submit(self, queue: SlurmQueue, jobs: Sequence[Job]) -> None:
+    def _submit(self, queue: SlurmQueue, units: Sequence[Task], *, quietly: bool = False) -> list[Task]:
+        """Returns the units for which Slurm has no room now."""
+        with claim(queue.folder.with_name("submit.lock")):
+            live = queue.live_tasks()
+            held = {job_id for task in live for job_id in task.job_ids}
+            new = [unit for unit in units if _is_new(unit, held)]
+            groups = _chunks(new, self.options.slurm_runs_per_task // max(map(len, new), default=1) or 1)
+            tasks = [[job for unit in group for job in unit] for group in groups]
+            earlier, size, sent = sorted({task.array for task in live}), self._array_limit(), 0
+            while size and (array := tasks[sent : sent + size]):
+                if number := self._submit_array(queue, array, earlier, sum(map(len, tasks[:sent]))):
+                    earlier, sent = [number], sent + len(array)
+                else:
+                    size = len(array) // 2
+        taken = sum(map(len, units)) - sum(map(len, new))
+        if sent or not quietly:
+            already = f"; {taken:,} were queued or running already" * bool(taken)
+            say(f"Submitted {counted(sum(map(len, tasks[:sent])), 'job')} in {counted(sent, 'Slurm task')}{already}.")
+        return [unit for group in groups[sent:] for unit in group]
+
+    def _submit_array(self, queue: SlurmQueue, array: Sequence[Task], earlier: Sequence[str], before: int) -> str:
+        """Slurm's number for it, or nothing if it doesn't fit under the limit on queued jobs."""
         import submitit
 
-        options = self.options
-        live = queue.live_tasks()
-        held = {job_id for task in live for job_id in task.job_ids}
-        new = [job for job in jobs if not (job.id in held or job.folder.is_running() or job.folder.is_done())]
-        tasks = _chunks(new, options.slurm_runs_per_task)
-        earlier = sorted({task.array for task in live})
-        submitted = 0
-        for array in _chunks(tasks, self._array_limit()):
-            name = queue.new_array([[job.id for job in task] for task in array])
-            executor = submitit.AutoExecutor(queue.folder, cluster="slurm", slurm_max_num_timeout=MOST_REQUEUES)
-            executor.update_parameters(**self._parameters(name, len(array), earlier))
-            try:
-                handles = executor.submit_array([SlurmTask(task, options) for task in array])
-            except submitit.core.utils.FailedJobError as error:
-                reason = "; ".join(re.findall(r"sbatch: (?:error: )?(.*)", str(error))) or str(error)
-                rest = f". {counted(submitted, 'job')} got into the queue; launch again for the rest" * bool(submitted)
-                raise InputError(f"sbatch refused the jobs: {reason}{rest}") from error
-            earlier = [handles[0].job_id.partition("_")[0]]
-            submitted += sum(map(len, array))
-        already = f"; {len(jobs) - len(new):,} were queued or running already" * (len(new) < len(jobs))
-        say(f"Submitted {counted(submitted, 'job')} in {counted(len(tasks), 'Slurm task')}{already}.")
-
-    def _parameters(self, name: str, size: int, earlier: Sequence[str]) -> dict[str, Any]:
-        options = self.options
-        further = self._further_options()
-        if options.slurm_max_parallel and earlier:
-            # Slurm's limit is for one array, so for it to bind the sweep, arrays run one after another.
-            conditions = [f"afterany:{':'.join(earlier)}", further.get("dependency")]
-            further["dependency"] = ",".join(filter(None, conditions))
-        asks_for_gpus = any(option.startswith(("gres", "gpus")) for option in further)
-        parameters = {
-            "name": name,
-            "timeout_min": options.slurm_time,
-            "slurm_signal_delay_s": min(90, 20 * options.slurm_time),
-            "slurm_partition": options.slurm_partition,
-            "slurm_account": options.slurm_account,
-            "slurm_gres": f"gpu:{options.slurm_gpus}" if options.slurm_gpus and not asks_for_gpus else None,
-            "slurm_cpus_per_task": options.slurm_cpus,
-            # Since Slurm 22.05, srun doesn't always inherit it.
-            "slurm_srun_args": [f"--cpus-per-task={options.slurm_cpus}"] if options.slurm_cpus else None,
-            "slurm_mem": options.slurm_mem,
-            "slurm_array_parallelism": options.slurm_max_parallel or size,
-            "slurm_stderr_to_stdout": True,
-            "slurm_additional_parameters": {"requeue": True, "ntasks": 1} | further,
-        }
-        return {key: value for key, value in parameters.items() if value is not None} | {"slurm_wckey": None}
-
-    def _further_options(self) -> dict[str, Any]:
-        further: dict[str, Any] = {}
-        for option in self.options.slurm_option:
-            name, has_value, value = option.removeprefix("--").partition("=")
-            name = name.replace("_", "-")
-            if name in _OUR_OPTIONS:
-                hint = "; use --slurm_time" * (name == "time")
-                raise InputError(f"--slurm_option can't set sbatch's --{name}, which the launcher sets{hint}")
-            further[name] = value if has_value else True
-        return further
+        name = queue.new_array([[job.id for job in task] for task in array])
+        executor = submitit.AutoExecutor(queue.folder, cluster="slurm", slurm_max_num_timeout=MOST_REQUEUES)
+        executor.update_parameters(**(given := parameters(self.options, name, len(array), earlier)))
+        try:
+            with submitting_environment(given):
+                handles = executor.submit_array([SlurmTask(task, self.options) for task in array])
+        except submitit.core.utils.FailedJobError as error:
+            if _SUBMIT_LIMIT.search(str(error)):
+                queue.forget_refused(name)
+                return ""
+            reason = "; ".join(re.findall(r"sbatch: (?:error: )?(.*)", str(error))) or str(error)
+            rest = f". {counted(before, 'job')} got into the queue; launch again for the rest" * bool(before)
+            raise InputError(f"sbatch refused the jobs: {reason}{rest}") from error
+        return handles[0].job_id.partition("_")[0]
 
     @staticmethod
     def _array_limit() -> int:
@@ -143,28 +140,35 @@ class SlurmLauncher(Launcher):
         limits = re.findall(r"(?:^MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", config, re.MULTILINE)
         return max(1, min(map(int, limits), default=1001))  # 0 means no arrays, and a lone task needs none
 
-    @staticmethod
-    def _follow(queue: SlurmQueue, jobs: Sequence[Job]) -> Iterator[JobEnd]:
-        say("Following them. Ctrl-C stops following, and leaves them in Slurm.")
+    def _follow(self, queue: SlurmQueue, jobs: Sequence[Job], left: Sequence[Task]) -> Iterator[JobEnd]:
+        """It also submits the units that are `left`, as room appears."""
+        rest = f", but not the {counted(sum(map(len, left)), 'job')} for which it has no room yet" * bool(left)
+        say(f"Following them. Ctrl-C stops following, and leaves them in Slurm{rest}.")
         waiting, pause = list(jobs), 0.5
         while waiting:
             time.sleep(pause)
             pause = min(30, pause * 1.1)  # the controller is shared
             try:
-                held = queue.held_since()
+                left = self._submit(queue, left, quietly=True) if left else left
+                held = queue.held_since().keys() | {job.id for unit in left for job in unit}
             except SlurmUnavailable as error:
                 log.warning("%s; still following", error)
                 continue
             still_waiting = []
             for job in waiting:
                 is_alive = job.id in held or job.folder.is_running()
-                if job.folder.is_done():
+                if job.folder.is_done() or (job.folder.is_stopped() and not is_alive):
                     yield JobEnd(job)
                 elif is_alive:
                     still_waiting.append(job)
                 else:
                     yield JobEnd(job, job.folder.failure() or f"its Slurm task ended first; see {queue.folder}")
             waiting = still_waiting
+
+
+def _is_new(unit: Task, held: Set[str]) -> bool:
+    is_taken = any(job.id in held or job.folder.is_running() for job in unit)
+    return not is_taken and not all(job.folder.is_done() for job in unit)
 
 
 def _chunks(items: Sequence[Any], size: int) -> list[Sequence[Any]]:

@@ -38,3 +38,8 @@ class SlurmOptions(PoolOptions):
     slurm_max_parallel: int | None = option(None, whole(1), "tasks of this sweep at once; by default no limit")
     slurm_runs_per_task: int = option(1, whole(1), "short runs that share one task")
     slurm_option: Sequence[str] = option((), Several(_SBATCH_OPTION), "any further sbatch option")
+
+    @property
+    def warning_seconds(self) -> int:
+        """How long before its time limit a task is told to save."""
+        return min(90, 20 * self.slurm_time)

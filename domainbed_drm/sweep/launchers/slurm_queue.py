@@ -63,6 +63,13 @@ class SlurmQueue:
         write_json(self.folder / f"{name}.json", {"format_version": FORMAT_VERSION, "tasks": tasks})
         return name
 
+    def forget_refused(self, name: str) -> None:
+        """The array's note, and the files that submitit hasn't renamed after a job. The caller holds the lock."""
+        (self.folder / f"{name}.json").unlink()
+        for file in (*self.folder.glob("*.pkl"), *self.folder.glob(".submission_file_*.sh")):
+            if not file.is_symlink() and ("_" not in file.name or file.suffix == ".sh"):
+                file.unlink()
+
     def live_tasks(self) -> list[LiveTask]:
         files = {file.stem: file for file in self.folder.glob("drm-*.json")}
         if not files:
