@@ -7,7 +7,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 MAY_MIX = {"copy_", "_foreach_copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
@@ -22,11 +21,21 @@ def mark(tensor, on_cuda=True):
     return tensor
 
 
+def tensors_in(values):
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
 class PretendCuda(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), func.__name__
         name = func.__self__.__name__ if name == "__get__" else name
-        inputs = [leaf for leaf in tree_leaves([args, kwargs]) if isinstance(leaf, Tensor)]
+        inputs = tensors_in([*args, *kwargs.values()])
         on_cuda = any(map(is_marked, inputs))
         if name in ("device", "is_cuda", "is_cpu") and on_cuda:
             return {"device": CUDA, "is_cuda": True, "is_cpu": False}[name]
@@ -41,9 +50,8 @@ class PretendCuda(TorchFunctionMode):
         if kwargs.get("device") is not None and name != "_parse_to":
             on_cuda, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", CPU
         result = func(*args, **kwargs)
-        known = [tensor.untyped_storage() for tensor in inputs]
-        for output in tree_leaves(result) if on_cuda else ():
-            if isinstance(output, Tensor) and not any(output.untyped_storage() is storage for storage in known):
+        for output in tensors_in([result]) if on_cuda else ():
+            if not any(output.untyped_storage() is tensor.untyped_storage() for tensor in inputs):
                 mark(output)
         return result
 

@@ -35,10 +35,12 @@ def test_every_algorithm(algorithm):
 
 
 @pytest.mark.parametrize("algorithm", ["MIRO", "DRM_MIRO"])
-def test_miro_with_every_hook_and_adapter(algorithm):
+def test_miro_with_every_hook_and_adapter(algorithm, monkeypatch):
+    monkeypatch.setattr("domainbed_drm.hooks.swad.STATISTICS_BATCHES", 2)
     adapters = [name for name in ADAPTERS if name != "retrain" or "DRM" in algorithm]
     hooks = [name for name in HOOKS if name not in LOGGING_HOOKS]
     hparams = RESNET | {"sma_start": 1, "swad_frequency": 1, "t3a_supports": 5, "tent_lr_factor": 1, "tent_steps": 1}
+    hparams |= {"retrain_threshold": 0.1, "retrain_lr_factor": 1} if "retrain" in adapters else {}
     agrees_and_resumes(algorithm=algorithm, hooks=tuple(hooks), adapters=tuple(adapters), hparams=hparams, steps=2)
 
 
