@@ -40,6 +40,7 @@ MOVED = {
     "randomness": "runtime.randomness",
     "records": "core.records",
     "registry": "core.registry",
+    "results.bootstrap": "results.intervals",
     "run_folder": "core.run_folder",
     "seeding": "core.seeding",
     "settings": "core.identity",

@@ -16,11 +16,11 @@ import numpy as np
 from tabulate import tabulate
 
 from domainbed_drm.core.errors import InputError, log
-from domainbed_drm.results.bootstrap import bootstrap_interval
 from domainbed_drm.results.collect import render
 from domainbed_drm.results.experiments import Experiment, group_runs
 from domainbed_drm.results.figures import draw_figures
 from domainbed_drm.results.figures.heads import by_domain_and_head, prediction_entropy
+from domainbed_drm.results.intervals import t_interval
 from domainbed_drm.results.loading import IN, load_runs
 from domainbed_drm.results.plotting import save_figure
 from domainbed_drm.results.rendering import as_markdown
@@ -33,19 +33,22 @@ READMES = (HERE.parent / "README.md", HERE / "README.md")
 # In a README, a table stands between two such comments, and comes from the pack that the first names.
 _SHOWN_TABLE = re.compile(r"<!-- (\w+) of (\w+) -->\n(.*?)<!-- end -->", re.DOTALL)
 USUAL = Request(rules=["training_domain", "oracle"], quoted=True)
+BASELINES = {
+    "": ("ERM", ""),
+    "_irm": ("IRM", ""),
+    "_drm": ("DRM", ""),
+    "_uniform": ("DRM", "uniform"),
+    "_pem_batch": ("DRM", "pem-batch"),
+    "_pem_sample": ("DRM", "pem-sample"),
+}
 # By file name: the table, and what it is asked for.
 FILES = {
     f"{table}.md": (table, USUAL)
-    for table in ("benchmark", "summary", "train_test", "selectors", "mixture", "complexity", "hparams", "compare")
+    for table in ("benchmark", "summary", "train_test", "selectors", "mixture", "complexity", "hparams")
 } | {
-    "compare.csv": ("compare", USUAL),
-    "compare_irm.md": ("compare", replace(USUAL, baseline="IRM")),
-    "compare_irm.csv": ("compare", replace(USUAL, baseline="IRM")),
-    "compare_drm.md": ("compare", replace(USUAL, baseline="DRM")),
-    "compare_drm.csv": ("compare", replace(USUAL, baseline="DRM")),
-    "compare_uniform.md": ("compare", replace(USUAL, baseline="DRM", baseline_variant="uniform")),
-    "compare_pem_batch.md": ("compare", replace(USUAL, baseline="DRM", baseline_variant="pem-batch")),
-    "compare_pem_sample.md": ("compare", replace(USUAL, baseline="DRM", baseline_variant="pem-sample")),
+    f"compare{suffix}.{ending}": ("compare", replace(USUAL, baseline=baseline, baseline_variant=variant))
+    for suffix, (baseline, variant) in BASELINES.items()
+    for ending in ("csv", "md")
 }
 
 
@@ -89,7 +92,7 @@ def entropy_table(erm: Experiment, drm: Experiment) -> str:
         lines.append([rule, *map(_with_interval, zip(*by_trial, strict=True))])
     headers = [f"{domain}: own head less its surest rival" for domain in drm.domains]
     headers += ["DRM less ERM, sources", "DRM less ERM, held out"]
-    title = "### Differences of mean entropy, in nats, with 95% bootstrap intervals over trials"
+    title = "### Differences of mean entropy, in nats, with 95% t intervals over trials"
     return f"{title}\n\n{tabulate(lines, ['Selection', *headers], 'github')}\n"
 
 
@@ -122,7 +125,7 @@ def _entropy_gaps(erm: Row, drm: Row) -> list[float]:
 
 
 def _with_interval(values: Sequence[float], decimals: int = 3) -> str:
-    mean, *ends = (f"{number:+.{decimals}f}" for number in (fmean(values), *(bootstrap_interval(values) or ())))
+    mean, *ends = (f"{number:+.{decimals}f}" for number in (fmean(values), *(t_interval(values) or ())))
     return f"{mean} [{', '.join(ends)}]" if ends else mean
 
 

@@ -12,8 +12,8 @@ from domainbed_drm.core.plugins import load_plugins
 from domainbed_drm.core.registry import dataset_info
 from domainbed_drm.core.spec import DATASET_HELP, RUN_OPTIONS
 from domainbed_drm.results.advice import advice, evidence_in
-from domainbed_drm.results.bootstrap import FEWEST_TRIALS
 from domainbed_drm.results.experiments import group_runs
+from domainbed_drm.results.intervals import FEWEST_TRIALS
 from domainbed_drm.results.loading import load_runs
 from domainbed_drm.sweep.launch import Launch
 from domainbed_drm.sweep.launchers.pooled import PoolOptions

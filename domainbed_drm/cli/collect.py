@@ -8,7 +8,8 @@ from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.options import PATH
 from domainbed_drm.core.registry import METRICS
 from domainbed_drm.results.collect import collect
-from domainbed_drm.results.rendering import FOR_READING, LONG_FORM
+from domainbed_drm.results.intervals import INTERVALS
+from domainbed_drm.results.rendering import LONG_FORM
 from domainbed_drm.results.selection import RULES
 from domainbed_drm.results.tables import TABLES
 
@@ -24,32 +25,44 @@ def _collect(argv: Sequence[str]) -> int:
     metrics = f"{', '.join(METRICS.builtins)} or a plugin's"
     add("--metric", default=ACCURACY, metavar="NAME", help=f"what the tables show: {metrics} (default: accuracy)")
     add("--select_by", default=ACCURACY, metavar="NAME", help="the metric that picks the models (default: accuracy)")
-    add("--format", choices=[*FOR_READING, *LONG_FORM], help="default: text")
+    add("--format", choices=["text", "latex", "markdown", *LONG_FORM], help="default: text")
     add("--latex", action="store_true", help="the same as --format latex")
+    add("--fragment", action="store_true", help="LaTeX to \\input: only the tabular, by default under training_domain")
+    add("--rows", nargs="+", action="extend", metavar="ROW", help="show only these, in this order, as in 'DRM (mix)'")
+    add("--rename", nargs=2, action="append", metavar=("ROW", "NAME"), help="give a row another name; repeatable")
     add("--include_incomplete", action="store_true", help="count unfinished runs as if they had finished")
     add("--quoted", action="store_true", help="add published rows to benchmark, and the DRM paper's to train_test")
     add("--baseline", default="ERM", metavar="NAME", help="what compare and complexity measure against (default: ERM)")
     add("--baseline_variant", default="", metavar="NAME", help="compare with this variant of it, such as uniform")
+    add("--interval", choices=list(INTERVALS), default="t", help="compare's 95%% interval (default: t)")
     add("--figures", type=PATH, metavar="DIR", help="also draw the figures there, as PNG and PDF")
     add("--report", type=PATH, metavar="FILE.html", help="also write all tables and figures as one page")
     add("--pack", type=PATH, metavar="FILE", help="also write the records as one file, which --input_dir accepts")
     options = parser.read(argv)
-    if options.latex and options.format not in (None, "latex"):
-        raise InputError(f"--latex contradicts --format {options.format}")
+    if (options.latex or options.fragment) and options.format not in (None, "latex"):
+        raise InputError(f"--{'latex' if options.latex else 'fragment'} contradicts --format {options.format}")
+    if (options.rows or options.rename) and options.format in LONG_FORM:
+        raise InputError(
+            f"--rows and --rename shape a table for reading, and {options.format} lists every row as it is"
+        )
+    format = "fragment" if options.fragment else "latex" if options.latex else options.format or "text"
     if options.quoted and options.table not in (None, "benchmark", "train_test") and not options.report:
         raise InputError(f"--quoted has no rows for --table {options.table}, only for benchmark and train_test")
     print(
         collect(
             options.input_dir,
-            rules=options.selection or list(RULES),
+            rules=options.selection or list(RULES)[: 1 if options.fragment else None],
             table=options.table,
             metric=options.metric,
             select_by=options.select_by,
-            format="latex" if options.latex else options.format or "text",
+            format=format,
             include_incomplete=options.include_incomplete,
             quoted=options.quoted,
             baseline=options.baseline,
             baseline_variant=options.baseline_variant,
+            interval=options.interval,
+            rows=options.rows or (),
+            renamed=dict(options.rename or ()),
             figures=options.figures,
             report=options.report,
             pack=options.pack,

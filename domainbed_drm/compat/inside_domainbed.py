@@ -21,7 +21,7 @@ _plugins: dict[str, None] = {}
 def install(plugins: Iterable[str] = ()) -> list[str]:
     """Add every algorithm and dataset of ours that DomainBed lacks, those of `plugins` included.
 
-    Nothing of DomainBed's is replaced, and its clone isn't edited. Returns the added algorithms' names.
+    It wraps DomainBed's hyperparameters, launchers and loader, and edits no file. Returns the added algorithms' names.
     """
     from domainbed_drm.compat.clone import domainbed_module
 

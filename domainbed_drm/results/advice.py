@@ -10,7 +10,6 @@ from tabulate import tabulate
 
 from domainbed_drm.core.errors import InputError, abridged
 from domainbed_drm.core.variants import LOW_R2, Family
-from domainbed_drm.results.bootstrap import ENOUGH_TRIALS
 from domainbed_drm.results.cells import Difference, test_accuracy
 from domainbed_drm.results.escaping import one_line
 from domainbed_drm.results.experiments import Experiment
@@ -79,8 +78,8 @@ def advice(dataset: str, evidence: Evidence, commands: Mapping[str, str]) -> str
         tabulate(rows, ["Held-out domain", "Gain over ERM", "Fit (R2)"], disable_numparse=True),
         "The gain is that of DRM_Residual with mix, which fits a mixture of the other domains to the held-out domain's "
         f"unlabelled inputs. The fit says how much of that domain the mixture explains, from 0 to 1. {fit}",
-        f"Brackets are 95% bootstrap intervals over {own.n_trials} trials, and with fewer than {ENOUGH_TRIALS} they "
-        "are somewhat too narrow. The runs were short, and had no search of hyperparameters.",
+        f"Brackets are 95% t intervals over {own.n_trials} trials. The runs were short, and had no search of "
+        "hyperparameters.",
         f"Next, {next_steps[evidence.verdict]}:",
     ]
     wrapped = [text if "\n" in text else textwrap.fill(text, 110, break_on_hyphens=False) for text in paragraphs]

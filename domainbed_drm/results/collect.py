@@ -1,12 +1,15 @@
 """The whole path from records to tables, figures, a report or a pack."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from domainbed_drm.core.errors import InputError, counted, log, note, recording_warnings
 from domainbed_drm.core.files import atomic_writer, check_output_file, check_writable, make_folder
 from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.records import RESULTS
+from domainbed_drm.core.registry import METRICS
 from domainbed_drm.results.experiments import Experiment, group_runs
 from domainbed_drm.results.inputs import stored_runs
 from domainbed_drm.results.loading import load_runs
@@ -15,7 +18,10 @@ from domainbed_drm.results.quoted import refuse_quoting
 from domainbed_drm.results.rendering import FOR_READING, LONG_FORM
 from domainbed_drm.results.report import Report, Request
 from domainbed_drm.results.selection import RULES
-from domainbed_drm.results.tables import NEED_DETAILS, TABLES, default_reports
+from domainbed_drm.results.tables import NEED_DETAILS, TABLES, default_reports, refuse_unknown_rows
+
+if TYPE_CHECKING:
+    from domainbed_drm.results.plotting import Drawing
 
 
 def collect(
@@ -30,6 +36,9 @@ def collect(
     quoted: bool = False,
     baseline: str = "ERM",
     baseline_variant: str = "",
+    interval: str = "t",
+    rows: Sequence[str] = (),
+    renamed: Mapping[str, str] | None = None,
     figures: str | Path | None = None,
     report: str | Path | None = None,
     pack: str | Path | None = None,
@@ -38,10 +47,11 @@ def collect(
     roots = list(dict.fromkeys(map(Path, inputs)))
     _check_outputs(roots, figures, report, pack)
     refuse_quoting(quoted, metric)
-    request = Request(list(dict.fromkeys(rules)), quoted, baseline, baseline_variant)
+    request = Request(list(dict.fromkeys(rules)), quoted, baseline, baseline_variant, interval, rows, renamed or {})
     with recording_warnings() as warnings:
         details = bool(figures or report or table in NEED_DETAILS)
         experiments = group_runs(*load_runs(roots, details, metric, select_by), include_incomplete)
+        refuse_unknown_rows(experiments, request)
         reports = [TABLES[table](experiments, request)] if table else default_reports(experiments, request)
         text = render(reports, format)
     if pack:
@@ -49,13 +59,17 @@ def collect(
         write_pack(Path(pack), (run for root in roots for run in stored_runs(root)))
         note("wrote %s", pack)
     if figures or report:
-        _write_figures_and_report(experiments, request, roots, warnings, figures, report)
+        drawings = _figures(experiments, request, figures)
+        if report:
+            _write_report(Path(report), experiments, roots, include_incomplete, request, drawings, warnings)
     return text
 
 
 def render(reports: Sequence[Report], format: str) -> str:
     for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
         log.warning("%s", warning)
+    for text in (text for report in reports for table in report.tables for text in table.notes if format == "fragment"):
+        note("%s", text)  # the fragment has it only as a comment
     if format in FOR_READING and any(report.tables for report in reports):
         return FOR_READING[format]([table for report in reports for table in report.tables])
     more = ["There are single-source runs too: see --table single_source."] * (len(reports) > 1)
@@ -78,17 +92,9 @@ def _check_outputs(
             taken.add(Path(file).resolve())
 
 
-def _write_figures_and_report(
-    experiments: Sequence[Experiment],
-    request: Request,
-    roots: Sequence[Path],
-    warnings: list[str],
-    folder: str | Path | None,
-    page: str | Path | None,
-) -> None:
+def _figures(experiments: Sequence[Experiment], request: Request, folder: str | Path | None) -> list["Drawing"]:
     # matplotlib's import takes longer than most sweeps' tables.
     from domainbed_drm.results.figures import draw_figures
-    from domainbed_drm.results.page import html_page
     from domainbed_drm.results.plotting import save_figure
 
     figures = list(draw_figures(experiments, request.rules))
@@ -97,8 +103,31 @@ def _write_figures_and_report(
         for figure in figures:
             save_figure(figure, Path(folder))
         note("wrote %s to %s, as PNG and PDF", counted(len(figures), "figure"), folder)
-    if page:
-        make_folder(Path(page).parent)
-        with atomic_writer(Path(page)) as file:
-            file.write(html_page(experiments, request, figures, roots, warnings).encode(errors="backslashreplace"))
-        note("wrote %s", page)
+    return figures
+
+
+def _write_report(
+    page: Path,
+    experiments: Sequence[Experiment],
+    roots: Sequence[Path],
+    include_incomplete: bool,
+    request: Request,
+    figures: Sequence["Drawing"],
+    warnings: Sequence[str],
+) -> None:
+    from domainbed_drm.results.page import html_page
+
+    def under(metric: str, details: bool) -> list[Experiment]:
+        loaded = load_runs(roots, details, metric, experiments[0].yardstick.select_by.name, to_share=True)
+        return group_runs(*loaded, include_incomplete)
+
+    shown, others = experiments[0].yardstick.shown.name, {}
+    recorded = (name for experiment in experiments for run in experiment.runs.values() for name in run.details.metrics)
+    for metric in sorted({ACCURACY, *recorded} - {shown}, key=METRICS.rank):
+        with suppress(InputError):  # its versions, or its groups, differ between the records
+            others[metric] = under(metric, details=False)
+    make_folder(page.parent)
+    with atomic_writer(page) as file:
+        text = html_page(under(shown, details=True), request, figures, roots, warnings, others)
+        file.write(text.encode(errors="backslashreplace"))
+    note("wrote %s", page)

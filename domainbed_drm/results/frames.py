@@ -15,6 +15,7 @@ from domainbed_drm.core.options import Option, Several, accepted, choice
 from domainbed_drm.core.records import with_metrics_by_name
 from domainbed_drm.results.experiments import Experiment, group_runs
 from domainbed_drm.results.inputs import stored_runs
+from domainbed_drm.results.intervals import INTERVALS
 from domainbed_drm.results.loading import load_runs
 from domainbed_drm.results.quoted import refuse_quoting
 from domainbed_drm.results.rendering import as_text
@@ -74,15 +75,18 @@ class Results:
         baseline: str = "ERM",
         baseline_variant: str = "",
         quoted: bool = False,
+        interval: str = "t",
     ) -> "pd.DataFrame":
         """Any table of `--table`, with the CSV's columns. Without `selection` it has all three rules."""
         import pandas as pd
 
         if name not in TABLES:
             raise unknown("table", str(name), TABLES)
+        if interval not in INTERVALS:
+            raise unknown("interval", str(interval), INTERVALS)
         refuse_quoting(quoted, metric)
         rules = accepted({"selection": selection}, {"selection": Option(_RULES, "")}).get("selection", RULES)
-        request = Request(list(dict.fromkeys(rules)), quoted, baseline, baseline_variant)
+        request = Request(list(dict.fromkeys(rules)), quoted, baseline, baseline_variant, interval)
         report = TABLES[name](self._experiments(str(metric), str(select_by)), request)
         with showing_warnings():
             for warning in report.warnings:

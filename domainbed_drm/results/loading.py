@@ -22,6 +22,7 @@ from domainbed_drm.core.variant_reading import variants_of
 from domainbed_drm.core.variants import Variant, merge_variants
 from domainbed_drm.results.details import NO_DETAILS, Details
 from domainbed_drm.results.inputs import stored_runs
+from domainbed_drm.results.portable import portable, without_paths
 from domainbed_drm.results.yardstick import Yardstick, metric_values, recorded_metrics
 
 IN, OUT = 0, 1
@@ -101,7 +102,12 @@ class _Reading:
 
 
 def load_runs(
-    inputs: Sequence[str | Path], details: bool = False, metric: str = ACCURACY, select_by: str = ACCURACY
+    inputs: Sequence[str | Path],
+    details: bool = False,
+    metric: str = ACCURACY,
+    select_by: str = ACCURACY,
+    *,
+    to_share: bool = False,
 ) -> tuple[list[RunScores], list[str]]:
     """The runs and evaluations in these folders or packs, and the paths of those that have no record."""
     runs: list[RunScores] = []
@@ -110,7 +116,7 @@ def load_runs(
     reading = _Reading(details, metric, select_by)
     for root in dict.fromkeys(Path(given) for given in inputs):
         before = len(runs)
-        for stored in stored_runs(root):
+        for stored in map(portable, stored_runs(root)) if to_share else stored_runs(root):
             parts = [stored]
             if stored.records and "format_version" not in stored.records[0]:
                 parts = load("compat.records:in_our_format")(stored)
@@ -170,7 +176,9 @@ def _scores(stored: StoredRun, records: list[Record], attempt: int, is_shared: b
     if not {reading.metric, reading.select_by} <= METRICS.builtins.keys():
         reading.recorded.update(info for record in records for info in recorded_metrics(record))
 
-    setting = setting_of(args) | ({"data": args["dataset_digest"][:8]} if args.get("dataset_digest") else {})
+    setting = without_paths(setting_of(args)) | (
+        {"data": args["dataset_digest"][:8]} if args.get("dataset_digest") else {}
+    )
     if "format_version" not in last:
         setting |= load("compat.records:edited_defaults")(last)
     reached_end = not setting["steps"] or last["step"] >= setting["steps"] - 1

@@ -8,6 +8,7 @@ from pathlib import Path
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.files import atomic_writer
 from domainbed_drm.core.records import FORMAT_VERSION, StoredRun, check_version, is_record, strict
+from domainbed_drm.results.portable import portable
 
 FORMAT = "domainbed_drm.pack"
 MAX_RUN_MB = 256
@@ -16,7 +17,7 @@ MAX_RUN_MB = 256
 def write_pack(path: Path, runs: Iterable[StoredRun]) -> None:
     with atomic_writer(path) as file, lzma.LZMAFile(file, "w") as packed:
         packed.write(json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION}).encode() + b"\n")
-        for run in runs:
+        for run in map(portable, runs):
             entry = {"name": Path(run.path).name, "done": run.done, "damaged": run.damaged, "records": run.records}
             entry |= {"stopped": True} if run.stopped else {}
             line = json.dumps(strict(entry), separators=(",", ":"))

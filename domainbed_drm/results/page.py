@@ -1,39 +1,69 @@
-"""`--report`: one HTML page that needs no other file, no script and no network."""
+"""`--report`: one HTML page that needs no other file, no script and no network, and that names no local path."""
 
 import base64
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
 from domainbed_drm import __version__
 from domainbed_drm.core.errors import InputError, counted, note
 from domainbed_drm.core.identity import describe_setting
-from domainbed_drm.results.experiments import Experiment
+from domainbed_drm.results.experiments import Experiment, by_dataset
+from domainbed_drm.results.findings import Findings, findings_on
 from domainbed_drm.results.plotting import Drawing
 from domainbed_drm.results.rendering import render_template
 from domainbed_drm.results.report import Report, Request, Table
 from domainbed_drm.results.rows import name_of
 from domainbed_drm.results.tables import TABLES, default_reports
 
-_SECTIONS = {
-    "train_test": "Source and test accuracy",
-    "compare": "Paired differences",
-    "selectors": "Selectors",
-    "mixture": "Mixtures",
-    "complexity": "Cost",
-    "hparams": "Selected runs",
+RULES = {
+    "training_domain": ("Training domains", "the one that did best on the training domains' validation data"),
+    "leave_one_out": ("Leave one out", "the one that did best when each training domain was held out in turn"),
+    "oracle": ("Oracle", "the one whose last step did best on labelled data of the test domain itself"),
 }
-_FOLDED = ("selectors", "hparams")  # they run to many screens
+# By table: its section's heading, and what it shows.
+_SECTIONS = {
+    "benchmark": (
+        "Results by domain",
+        "Each column is a domain that was held out of training and then tested on. A cell is the mean over trials, "
+        "which repeat the whole search on new splits, ± its standard error. The best of each group of rows is bold, "
+        "and X marks what can't be computed.",
+    ),
+    "compare": (
+        "Differences",
+        "Each method less the baseline, on the same splits. Where an interval holds 0, the difference may be chance.",
+    ),
+    "train_test": (
+        "Training domains beside the test",
+        "How much each selected model loses on a domain that is new to it.",
+    ),
+    "selectors": ("All variants", "DRM has a classifier for each training domain. These are all its ways to use them."),
+    "mixture": ("Mixtures", "The weight that each training domain's classifier got, for each held-out domain."),
+    "complexity": ("Cost", "The size of each method's model, and the time that it takes."),
+    "hparams": ("Selected runs", "The hyperparameters and the step behind each cell, with commands that repeat them."),
+}
+_FOR_EVERY_METRIC = ("benchmark", "compare")
+
+
+@dataclass
+class _View:
+    """A part of a section. It shows only while the reader has chosen its rule and its metric, if it has any."""
+
+    rule: str = ""
+    metric: str = ""
+    tables: Sequence[Table] = ()
+    findings: Sequence[Findings] = ()
+    figures: Sequence[tuple[str, str]] = ()  # a caption, and a PNG in base 64
+    facts: Sequence[str] = ()
 
 
 @dataclass
 class _Section:
     heading: str
-    facts: Sequence[str] = ()
-    tables: Sequence[Table] = ()
-    figures: Sequence[tuple[str, str]] = ()  # a caption, and a PNG in base 64
+    about: str = ""
+    views: list[_View] = field(default_factory=list)
     is_folded: bool = False
 
     @property
@@ -47,28 +77,68 @@ def html_page(
     figures: Sequence[Drawing],
     inputs: Sequence[Path],
     warnings: Sequence[str],
+    other_metrics: Mapping[str, Sequence[Experiment]] | None = None,
 ) -> str:
-    reports = default_reports(experiments, request)
-    sections = [_Section("Accuracy" if experiments[0].yardstick.is_usual else "Benchmark", tables=_filled(reports))]
-    for name, heading in _SECTIONS.items():
-        try:
-            reports.append(TABLES[name](experiments, request))
-        except InputError as error:  # a sweep without ERM, or without DRM, has no such table
-            note("the report has no %s table: %s", name, error)
-            continue
-        if tables := _filled(reports[-1:]):
-            sections.append(_Section(heading, tables=tables, is_folded=name in _FOLDED))
+    by_metric = {experiments[0].yardstick.shown.name: experiments, **(other_metrics or {})}
+    findings = _Section("Findings")
+    for metric, own in by_metric.items():
+        for rule in request.rules:
+            findings.views.append(
+                _View(rule, metric, findings=[findings_on(g, rule, request) for g in by_dataset(own)])
+            )
+    reports: list[Report] = []
+    sections = [findings, *filter(None, (_section(name, by_metric, request, reports) for name in _SECTIONS))]
     if figures:
-        images = [(figure.caption, base64.b64encode(figure.image("png")).decode()) for figure in figures]
-        sections.append(_Section("Figures", figures=images))
+        sections.append(_Section("Figures", _only_for(by_metric), list(map(_view_of, figures)), is_folded=True))
     all_warnings = dict.fromkeys(chain(warnings, *(report.warnings for report in reports)))
-    sections += [_Section("Warnings", facts=list(all_warnings) or ["None."]), _provenance(experiments, inputs)]
+    facts = [_without_folders(text, inputs) for text in all_warnings]
+    sections += [_Section("Warnings", views=[_View(facts=facts or ["None."])]), _provenance(experiments, inputs)]
     title = "Results on " + ", ".join(dict.fromkeys(experiment.dataset for experiment in experiments))
-    return render_template("page.html", title=title, sections=sections)
+    rules = {rule: RULES[rule] for rule in request.rules}
+    return render_template("page.html", title=title, sections=sections, rules=rules, metrics=list(by_metric))
 
 
-def _filled(reports: Sequence[Report]) -> list[Table]:
-    return [table for report in reports for table in report.tables if table.rows]
+def _section(
+    name: str, by_metric: Mapping[str, Sequence[Experiment]], request: Request, reports: list[Report]
+) -> _Section | None:
+    """Adds its first metric's reports to `reports`."""
+    heading, about = _SECTIONS[name]
+    section = _Section(heading, about, is_folded=name not in _FOR_EVERY_METRIC)
+    metrics = list(by_metric)[: 1 if section.is_folded else None]
+    section.about += f" {_only_for(by_metric)}" * (section.is_folded and name != "complexity")
+    for metric in metrics:
+        for rule in [""] if name == "complexity" else request.rules:
+            own = replace(request, rules=[rule], quoted=request.quoted and metric == "accuracy")
+            try:
+                built = (
+                    default_reports(by_metric[metric], own)
+                    if name == "benchmark"
+                    else [TABLES[name](by_metric[metric], own)]
+                )
+            except InputError as error:  # a sweep without ERM, or without DRM, has no such table
+                note("the report has no %s table: %s", name, error)
+                return None
+            reports += built * (metric == metrics[0])
+            tables = [table for report in built for table in report.tables]
+            section.views.append(_View(rule, "" if section.is_folded else metric, tables))
+    return section if any(table.rows for view in section.views for table in view.tables) else None
+
+
+def _only_for(by_metric: Mapping[str, object]) -> str:
+    return f"This section always shows {next(iter(by_metric))}." * (len(by_metric) > 1)
+
+
+def _view_of(figure: Drawing) -> _View:
+    rule = next((rule for rule in RULES if figure.name.endswith(rule)), "")
+    return _View(rule, figures=[(figure.caption, base64.b64encode(figure.image("png")).decode())])
+
+
+def _without_folders(text: str, inputs: Sequence[Path]) -> str:
+    """A warning names its runs by the paths that the inputs were given with."""
+    for root in sorted(inputs, key=lambda root: -len(str(root))):
+        folder = root.parent if root.suffix == ".jsonl" else root
+        text = text.replace(str(folder), folder.name) if len(folder.parts) > 1 else text
+    return text
 
 
 def _provenance(experiments: Sequence[Experiment], inputs: Sequence[Path]) -> _Section:
@@ -77,10 +147,10 @@ def _provenance(experiments: Sequence[Experiment], inputs: Sequence[Path]) -> _S
         parts = [f"{name} {version}" for name, version in (last.get("versions") or {}).items()]
         parts += [f"plugin {name} {str(digest)[:12]}" for name, digest in (last.get("plugins") or {}).items()]
         software[", ".join(parts) or "DomainBed, which records no version"] += 1
-    facts = [f"Built by domainbed_drm {__version__} from {', '.join(map(str, inputs))}."]
+    facts = [f"Built by domainbed_drm {__version__} from {', '.join(root.name or '.' for root in inputs)}."]
     facts += [f"{counted(count, 'run')} made with {what}." for what, count in software.items()]
     table = Table("Runs in the tables", ["Dataset", "Algorithm", "Runs", "Draws", "Trials", "Setting"], [], [])
     for e in experiments:
         sizes = [str(len(part)) for part in (e.runs, e.draws, e.trials)]
         table.rows.append([e.dataset, name_of(e), *sizes, describe_setting(e.setting, list(e.setting))])
-    return _Section("Provenance", facts, [table])
+    return _Section("Provenance", "A draw is one setting of the hyperparameters.", [_View(tables=[table], facts=facts)])

@@ -1,10 +1,12 @@
 """What a table's builder is asked for, and what it gives: tables to read, and the same numbers in long form."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Any, NamedTuple
 
-from domainbed_drm.results.cells import Cell
+from domainbed_drm.results.cells import Cell, Difference
 from domainbed_drm.results.experiments import Experiment
 from domainbed_drm.results.quoted import GivenRow
 from domainbed_drm.results.rows import (
@@ -32,6 +34,26 @@ class Request:
     quoted: bool = False
     baseline: str = "ERM"
     baseline_variant: str = ""
+    interval: str = "t"
+    rows: Sequence[str] = ()  # those to show, in order; by default each algorithm's main ones
+    renamed: Mapping[str, str] = field(default_factory=dict)
+
+    def shows(self, row: Row, usually: bool | None = None) -> bool:
+        if not self.rows:
+            return row.is_headline if usually is None else usually
+        # A variant that the algorithm's own prediction equals has the same name, and would repeat its row.
+        is_twin = bool(row.variant) and row.variant == row.experiment.predict_variant
+        return not is_twin and not set(self.rows).isdisjoint(row.spellings)
+
+    def title_of(self, row: Row, usual: str = "") -> str:
+        name = next((self.renamed[name] for name in row.spellings if name in self.renamed), None)
+        return usual or row.title if name is None else name + f" {TRANSDUCTIVE_MARK}" * row.is_marked
+
+    def in_order(self, rows: Sequence["Shown"]) -> list["Shown"]:
+        """Without those that --rows leaves out."""
+        places = {name: place for place, name in enumerate(self.rows)}
+        wanted = [row for row in rows if not places or places.keys() & row.of.spellings]
+        return sorted(wanted, key=lambda row: min(places.get(name, len(places)) for name in row.of.spellings))
 
 
 class Shown(NamedTuple):
@@ -42,6 +64,14 @@ class Shown(NamedTuple):
     title: str = ""  # where it isn't the row's own
 
 
+class Group(IntEnum):
+    """Rows compete only within one."""
+
+    PLAIN = 0
+    TRANSDUCTIVE = 1
+    GIVEN = 2  # published figures and theory, which don't compete at all
+
+
 @dataclass
 class Table:
     title: str
@@ -50,6 +80,26 @@ class Table:
     notes: list[str]
     commands: list[str] = field(default_factory=list)
     decimals: int = 1
+    groups: Sequence[Group] = ()  # of each row, in a table whose rows compete
+    higher_is_better: bool = True
+    of: Sequence[Row] = ()  # what the first rows show
+
+    def best_places(self) -> set[tuple[int, int]]:
+        """The row and column of each cell that is the best of its group, as it is rounded."""
+        contests: dict[tuple[Group, int], dict[int, float]] = defaultdict(dict)
+        sign = 1 if self.higher_is_better else -1
+        for place, (group, row) in enumerate(zip(self.groups, self.rows, strict=False)):
+            for column, entry in enumerate(row):
+                if isinstance(entry, Cell) and group is not Group.GIVEN:
+                    contests[group, column][place] = sign * round(entry.mean, self.decimals)
+                    if isinstance(entry, Difference):  # the baseline takes part, though it has no row
+                        contests[group, column][-1] = 0
+        return {
+            (place, column)
+            for (_, column), values in contests.items()
+            for place, value in values.items()
+            if len(values) > 1 and value == max(values.values())
+        }
 
 
 @dataclass
@@ -59,6 +109,7 @@ class Report:
     lines: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the long form has no place for
     warnings: list[str] = field(default_factory=list)
+    request: Request = field(default_factory=Request)
 
     def add_line(self, rule: str, row: Row, **values: object) -> None:
         e = row.experiment
@@ -94,8 +145,11 @@ class Report:
         rows: Sequence[Shown],
         notes: list[str],
         given: Sequence[list[Entry]] = (),
+        *,
+        ranked: bool = False,
     ) -> Table:
         """`given` rows aren't runs. They follow the others, and make no table by themselves."""
+        rows = self.request.in_order(rows)
         cells = [entry for row in rows for entry in row.entries if isinstance(entry, Cell)]
         marks = []
         if cells:
@@ -108,12 +162,27 @@ class Report:
             marks.append(f"{DIVERGED_MARK} {DIVERGED_NOTE}")
         if rule == "oracle":
             marks.append(ORACLE_NOTE)
-        grid = [[row.title or row.of.title, *row.entries] for row in rows] + list(given)
-        title = f"{title}, model selection method: {HEADINGS[rule]}"
+        table = self.new_table(
+            f"{title}, model selection method: {HEADINGS[rule]}", headers, rows, given, ranked=ranked
+        )
+        table.notes = list(dict.fromkeys(table.notes + marks + notes))
+        if not cells:
+            table.rows = []
+        return table
+
+    def new_table(
+        self, title: str, headers: list[str], rows: Sequence[Shown], given: Sequence[list[Entry]] = (), *, ranked: bool
+    ) -> Table:
+        """In a `ranked` table the rows compete, and the transductive ones stand apart."""
+        rows = sorted(self.request.in_order(rows), key=lambda row: ranked and row.of.is_marked)
         yardstick = rows[0].of.experiment.yardstick if rows else Yardstick()
-        notes = list(dict.fromkeys(yardstick.notes() + marks + notes))
-        self.tables.append(Table(title, headers, grid if cells else [], notes, decimals=yardstick.decimals))
-        return self.tables[-1]
+        grid = [[self.request.title_of(row.of, row.title), *row.entries] for row in rows] + list(given)
+        table = Table(title, headers, grid, yardstick.notes(), decimals=yardstick.decimals, of=[row.of for row in rows])
+        if ranked:
+            table.groups = [Group(row.of.is_marked) for row in rows] + [Group.GIVEN] * len(given)
+            table.higher_is_better = yardstick.shown.higher_is_better
+        self.tables.append(table)
+        return table
 
     def explain(self, experiments: Sequence[Experiment], rule: str, missing: list[str] | None = None) -> list[str]:
         """The notes under a table of these experiments."""

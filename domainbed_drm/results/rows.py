@@ -17,7 +17,7 @@ from domainbed_drm.results.loading import IN, OUT, RunScores
 from domainbed_drm.results.selection import ByTrial, select, survives_halving, winners
 from domainbed_drm.results.versions import COPY
 
-PRINTED_NAMES = {"DRM_CORAL": "DRM+CORAL", "DRM_MIRO": "DRM+MIRO", "ERM_Gray": "ERM (gray)"}
+PRINTED_NAMES: dict[str, str] = {}  # by algorithm, for a program to fill. Ours are printed as they are typed.
 TRANSDUCTIVE_MARK = "*"
 TRANSDUCTIVE_NOTE = "Transductive: each group of test samples chooses together, and must come from one domain."
 WHOLE_SPLIT_NOTE = "Transductive: it sees the unlabelled inputs of the split that it is scored on."
@@ -63,6 +63,11 @@ class Row:
         elif self.predicts_as and not self.source:
             title += f" ({self.predicts_as})"
         return f"{title} [{self.experiment.label}]" if self.experiment.label else title
+
+    @property
+    def spellings(self) -> list[str]:
+        """What --rows and --rename may call it. The algorithm's name alone stands for its own prediction."""
+        return [self.title, self.name, *[name_of(self.experiment)] * (not self.variant)]
 
     @property
     def is_marked(self) -> bool:

@@ -13,6 +13,7 @@ from domainbed_drm.core.errors import InputError, abridged, log
 from domainbed_drm.core.identity import Setting, hparam_key
 from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.results.loading import RunScores
+from domainbed_drm.results.portable import without_paths
 
 CODE = "code"  # the version of its plugins
 COPY = "copy"  # of its dataset
@@ -65,10 +66,10 @@ def by_search_space(runs: list[RunScores]) -> list[list[RunScores]]:
         return [runs]
     ways: list[Callable[[RunScores], Setting]] = [
         lambda run: {SWEEP: Path(run.recorded_dir).parent.name},
-        lambda run: {SWEEP: str(Path(run.path).parent)},
+        lambda run: without_paths({SWEEP: str(Path(run.path).parent)}),
     ]
     if _are_fixed(names, runs):
-        ways.insert(0, lambda run: {hparam_key(name): run.hparams.get(name) for name in names})
+        ways.insert(0, lambda run: without_paths({hparam_key(name): run.hparams.get(name) for name in names}))
     for label_of in ways:
         versions = defaultdict(list)
         for run in runs:
@@ -87,7 +88,8 @@ def _edited_hparams(runs: Sequence[RunScores]) -> list[str]:
     for run in runs:
         theirs = first_of_draw.setdefault((run.trial, run.draw), run).hparams
         if run.hparams != theirs:
-            names.update(name for name in run.hparams.keys() & theirs.keys() if run.hparams[name] != theirs[name])
+            ours, theirs = without_paths(run.hparams), without_paths(theirs)  # one of them may be from a pack
+            names.update(name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name])
     return sorted(names - {"backbone_weights"})  # a path, whose content is in the setting
 
 

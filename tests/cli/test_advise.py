@@ -34,7 +34,7 @@ def test_the_answer_follows_what_is_measured(cli):
     shifting, steady = (cli(*flags, name).out for name in ("Shifting", "Steady"))
     assert shifting.startswith("Will DRM help on Shifting? Yes.") and "differently? Yes" in shifting
     assert steady.startswith("Will DRM help on Steady? No.") and "differently? Little or not at all" in steady
-    assert float(re.search(r"^c +[+-][\d.]+ \[([+-][\d.]+),", shifting, re.M)[1]) > 0  # beyond both sources
+    assert float(re.search(r"^c +([+-][\d.]+) \[", shifting, re.M)[1]) > 20  # beyond both sources
     for text in (shifting, steady):
         assert cli("sweep", *shlex.split(text.splitlines()[-1])[3:], "--dry_run").out
 

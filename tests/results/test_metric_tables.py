@@ -35,7 +35,7 @@ def test_one_metric_is_shown_and_another_selects(cli):
     assert shown(cli, "--metric", "nll", "--select_by", "nll", rule="oracle")[0] == [1.75]
     assert shown(cli, "--metric", "worst_group")[0] == [10]
     text = cli("collect_results", "--input_dir", "sweep", "--metric", "nll").out
-    assert "1.250 +/- 0.000" in text and "Shown: nll, where lower is better. Selected by accuracy." in text
+    assert " 1.250 " in text and "Shown: nll, where lower is better. Selected by accuracy." in text
 
 
 def test_a_winner_without_a_score_gives_way_to_no_other(cli):

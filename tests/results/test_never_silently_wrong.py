@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -76,6 +77,7 @@ def test_unequal_searches_and_missing_cells_are_noted_under_the_averages_too(cli
         write_run([domain], [(0.5, 0.1)], algorithm="IRM")
         for draw in range(2):
             write_run([domain], [(0.5, 0.2)], hparams_seed=draw)
+        write_run([domain], [(0.5, 0.2)], dataset="Second")
     write_run([0], [(0.5, 0.8)], trial_seed=1)
     own, averages = collected(cli).out.split("Averages")
     for text in (own, averages, *(collected(cli, "--table", name).out for name in ("summary", "compare"))):
@@ -101,7 +103,7 @@ def test_predictions_that_arent_finite_are_marked(cli):
     train("sweep/blind", algorithm="Blind")
     train("sweep/adapted", adapters=("broken",))
     text = collected(cli).out
-    assert [line.split()[0] for line in text.splitlines() if " ! " in line and "+/-" in line] == ["ERM+broken", "Blind"]
+    assert [line.split()[0] for line in text.splitlines() if re.search(r"\d ! ", line)] == ["Blind", "ERM+broken"]
     assert "Some logits of predict in Blind on Debug28 weren't finite" in text
 
 

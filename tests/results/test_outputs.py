@@ -1,19 +1,16 @@
 """Packs, figures, the report, and users' names in every format."""
 
-import html
 import json
 import lzma
 import re
 import shutil
 import subprocess
-import threading
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from browser import in_a_browser
 from domainbed_drm.results.experiments import group_runs
 from domainbed_drm.results.figures import draw_figures
 from domainbed_drm.results.loading import load_runs
@@ -132,41 +129,18 @@ def test_domainbeds_records_give_the_figures_that_need_no_diagnostics(cli, share
     assert "40 runs made with DomainBed" in Path("report.html").read_text()
 
 
-INSPECTOR = """<iframe src="report.html" width="400" onload="
-  const page = this.contentDocument, texts = query => [...page.querySelectorAll(query)].map(node => node.textContent);
-  document.body.textContent = JSON.stringify({
-    title: page.title, sections: texts('h2'), cells: texts('td'), items: texts('li'), injected: texts('script, b'),
-    images: [...page.images].map(image => image.naturalWidth),
-    targets: [...page.links].map(link => page.querySelector(link.hash).tagName),
-    overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
-  })"></iframe>"""
-
-
 def test_the_report_in_a_browser(cli, sweep):
-    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if not browser:
-        unavailable("Chromium isn't installed")
     cli(*ORACLE, "sweep", "--report", "site/report.html")
-    Path("site/inspector.html").write_text(INSPECTOR)
-    requests = []
-
-    class Handler(SimpleHTTPRequestHandler):
-        def log_message(self, *_):
-            requests.append(self.path)
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory="site")) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--no-proxy-server"]
-        flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", f"--user-data-dir={Path.cwd()}/profile"]
-        address = f"http://127.0.0.1:{server.server_port}/inspector.html"
-        dump = subprocess.run([browser, *flags, "--dump-dom", address], capture_output=True, timeout=120).stdout
-        server.shutdown()
-    seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dump.decode(), re.S)[1]))
-    assert set(requests) - {"/favicon.ico"} == {"/inspector.html", "/report.html"}
+    seen = in_a_browser("""{
+        title: page.title, sections: texts('h2'), cells: texts('td'), items: texts('li'), injected: texts('script, b'),
+        images: [...page.images].map(image => image.naturalWidth),
+        targets: [...page.links].map(link => page.querySelector(link.hash).tagName),
+        overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    }""")
     assert seen["title"] == f"Results on {DATASET}" and not seen["injected"]
-    assert seen["sections"][-3:] == ["Figures", "Warnings", "Provenance"]
-    assert seen["targets"] == ["H2"] * 10
-    assert {ALGORITHM, "40.0 ± 0.0"} <= {cell.strip() for cell in seen["cells"]}
+    assert seen["sections"][0] == "Findings" and seen["sections"][-3:] == ["Figures", "Warnings", "Provenance"]
+    assert seen["targets"] == ["H2"] * 11
+    assert {ALGORITHM, "40.0"} <= {cell.strip() for cell in seen["cells"]}
     assert any("left out 1 incomplete run" in item for item in seen["items"])
     assert len(seen["images"]) == 8 and min(seen["images"]) > 500
     assert seen["overflow"] == 0  # on a phone too

@@ -5,15 +5,18 @@ import hashlib
 import json
 import re
 import runpy
-import sys
+from dataclasses import replace
 from itertools import chain, product
 
 import pytest
 
+from domainbed_drm.results.rendering import as_csv
+from domainbed_drm.results.tables import TABLES
 from helpers import ROOT
 
 RESULTS = ROOT / "results"
-RELEASED = json.loads((ROOT / "tests/stored/1/tables.json").read_text())
+STORED = ROOT / "tests/stored/1"
+FIRST = ("colored_mnist_cnn_drm", "colored_mnist_mlp", "pacs_frozen")  # packed by the first release
 INTERVAL = r"[+-]\d+\.\d+ \[[+-]\d+\.\d+, [+-]\d+\.\d+\]"
 
 
@@ -24,13 +27,12 @@ def rebuild():
 
 @pytest.fixture(scope="module")
 def built(rebuild):
-    """Each table's text, by its pack and its file's name."""
-    tables = {}
-    for pack in RESULTS.glob("*.pack"):
-        released = [path.removeprefix(f"{pack.stem}/") for path in RELEASED if path.startswith(f"{pack.stem}/")]
-        files = [name for name in released if name in rebuild["FILES"]] or ["compare.csv"]
-        tables[pack.stem] = dict(rebuild["tables"](rebuild["experiments_in"](pack), files))
-    return tables
+    """The tables from which the text cites, by their pack and their file's name."""
+    files = [name for name in rebuild["FILES"] if name.endswith(".csv")] + ["selectors.md"]
+    return {
+        pack.stem: dict(rebuild["tables"](rebuild["experiments_in"](pack), files if pack.stem in FIRST else files[:1]))
+        for pack in RESULTS.glob("*.pack")
+    }
 
 
 def unescaped(text):
@@ -45,17 +47,18 @@ def test_the_shown_tables_are_those_of_the_packs(rebuild, page):
     assert rebuild["with_fresh_tables"](spoilt) == text != spoilt
 
 
-def test_version_1_records_give_the_tables_that_the_first_release_gave(rebuild, built, monkeypatch):
-    assert len(RELEASED) == 35
-    monkeypatch.setattr(
-        sys.modules["domainbed_drm.results.tables.benchmark"], "later_rows", lambda *_: ()
-    )  # not quoted then
-    for path, digest in RELEASED.items():
+def test_version_1_records_give_the_numbers_that_the_first_release_gave(rebuild):
+    """The stored files hold hashes of its tables. Those in Markdown are laid out otherwise now."""
+    digests = json.loads((STORED / "tables.json").read_text()) | json.loads((STORED / "long_tables.json").read_text())
+    digests = {path: digest for path, digest in digests.items() if path.endswith(".csv")}
+    assert len(digests) == 20
+    for path, digest in digests.items():
         pack, name = path.split("/")
-        text = built[pack][name]
-        if name == "benchmark.md":
-            _, text = next(rebuild["tables"](rebuild["experiments_in"](RESULTS / f"{pack}.pack")))
-        assert hashlib.sha256(text.encode()).hexdigest() == digest, path
+        table, request = rebuild["FILES"].get(name) or (name.removesuffix(".csv"), rebuild["USUAL"])
+        request = replace(request, interval="bootstrap", quoted=False)
+        report = TABLES[table](rebuild["experiments_in"](RESULTS / f"{pack}.pack"), request)
+        report.columns = [column for column in report.columns if column != "run"]
+        assert hashlib.sha256(f"{as_csv(report)}\n".encode()).hexdigest() == digest, path
 
 
 def test_the_packs_are_small():

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.stats import ttest_rel
 
-from domainbed_drm.results.bootstrap import bootstrap_interval
+from domainbed_drm.results.intervals import bootstrap_interval, t_interval
 from helpers import ROOT, TINY, outcome, records, run_folders
 from made_up_runs import write_run
 
@@ -82,22 +83,25 @@ def test_differences_are_paired_by_trial_and_domain(table):
     gains = np.array([[0.01, 0.02, 0.03], [0.02, 0.02, 0.05], [0.06, 0.02, 0.07]])
     write_cells(erm.tolist())
     write_cells([*(erm[:3] + gains).tolist(), [0.33, None, None]], algorithm="IRM")
-    result = table("compare")
+    result = table("compare", "--interval", "bootstrap")
     found = {row["test_env"]: [float(row[key]) for key in ("mean", "low", "high", "n_trials")] for row in result.rows}
     assert found["b"] == pytest.approx([2, 2, 2, 3])  # unpaired, its spread would be tens of points
     assert found["a"][::3] == pytest.approx([3, 4])
     assert found["Avg"] == pytest.approx([10 / 3, 2, 5, 3])
     assert "too narrow" in result.err
-    assert table("compare").out == result.out
-    assert "+3.3 [+2.0, +5.0]" in table("compare", format="text").out
+    assert table("compare", "--interval", "bootstrap").out == result.out
+    usual = table("compare", format="text")
+    low, high = ttest_rel(100 * (erm[:3] + gains).mean(axis=1), 100 * erm[:3].mean(axis=1)).confidence_interval()
+    assert f"+3.3 [{low:+.1f}, {high:+.1f}]" in usual.out and "too narrow" not in usual.err
 
 
-def test_two_trials_give_a_warning_and_no_interval(table):
-    write_cells([[0.5] * 3] * 2)
-    write_cells([[0.4] * 3] * 2, algorithm="IRM")
-    result = table("compare")
+@pytest.mark.parametrize(("interval", "trials"), [("t", 1), ("bootstrap", 2)])
+def test_too_few_trials_give_a_warning_and_no_interval(table, interval, trials):
+    write_cells([[0.5] * 3] * trials)
+    write_cells([[0.4] * 3] * trials, algorithm="IRM")
+    result = table("compare", "--interval", interval)
     assert {(round(float(row["mean"])), row["low"], row["high"]) for row in result.rows} == {(-10, "", "")}
-    assert "too few trials for an interval (2 paired trials)" in result.err
+    assert f"too few trials for an interval ({trials} paired trial" in result.err
 
 
 def test_a_method_is_compared_with_the_erm_of_its_setting(table):
@@ -133,6 +137,15 @@ def test_another_baseline_and_its_variants(table, refused):
 def test_intervals_cover_as_the_warning_says(trials, coverage):
     intervals = map(bootstrap_interval, np.random.RandomState(1).normal(size=(600, trials)))
     assert np.mean([low < 0 < high for low, high in intervals]) == pytest.approx(coverage, abs=0.04)
+
+
+@pytest.mark.parametrize("trials", [2, 3, 5, 10])
+@pytest.mark.parametrize(("kind", "coverage"), [("normal", 0.95), ("uniform", 0.93), ("exponential", 0.9)])
+def test_the_t_interval_covers_as_the_manual_says(trials, kind, coverage):
+    samples = getattr(np.random.RandomState(1), kind)(size=(4000, trials))
+    truth = {"normal": 0, "uniform": 0.5, "exponential": 1}[kind]
+    found = np.mean([low < truth < high for low, high in map(t_interval, samples)])
+    assert found == pytest.approx(coverage, abs=0.01 if kind == "normal" else 0.025)
 
 
 def test_costs_are_those_of_the_first_draw_and_ratios_are_paired(table):

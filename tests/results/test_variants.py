@@ -24,8 +24,8 @@ def test_descriptions_outrank_the_name_patterns(cli):
     text = cli(*flags, "training_domain").out
     assert re.findall(r"^(ERM.*?)  +(\d+)", text, re.M) == [
         ("ERM", "10"),
-        ("ERM (head0) *", "20"),
         ("ERM (best)", "30"),
+        ("ERM (head0) *", "20"),
     ]
     assert "it sees the unlabelled inputs" in text
     rows = cli(*flags, "leave_one_out", "--format", "csv").rows

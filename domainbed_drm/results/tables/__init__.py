@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
+from domainbed_drm.core.errors import unknown
 from domainbed_drm.results.experiments import Experiment
 from domainbed_drm.results.report import Report, Request
+from domainbed_drm.results.rows import Row
 from domainbed_drm.results.tables.benchmark import benchmark
 from domainbed_drm.results.tables.compare import compare
 from domainbed_drm.results.tables.complexity import complexity
@@ -19,6 +21,13 @@ TABLES: dict[str, Callable[[Sequence[Experiment], Request], Report]] = {
     for table in (benchmark, summary, train_test, compare, selectors, mixture, complexity, hparams, single_source)
 }
 NEED_DETAILS = ("mixture", "complexity", "hparams")
+
+
+def refuse_unknown_rows(experiments: Sequence[Experiment], request: Request) -> None:
+    rows = [Row(experiment, variant, []) for experiment in experiments for variant in experiment.described]
+    for name in (*request.rows, *request.renamed):
+        if not any(name in row.spellings for row in rows):
+            raise unknown("row", name, [row.name for row in rows])
 
 
 def default_reports(experiments: Sequence[Experiment], request: Request) -> list[Report]:

@@ -28,14 +28,15 @@ class _Averages:
 
 
 def benchmark(experiments: Sequence[Experiment], request: Request) -> Report:
-    report = Report()
+    report = Report(request=request)
     groups = by_dataset(experiments)
     for rule in request.rules:
         averages = _Averages(len(groups))
         averages.notes += [f"{group[0].dataset}: {note}" for group in groups for note in frozen_notes(group)]
         for column, group in enumerate(groups):
             _add_dataset(report, rule, group, request.quoted, averages, column)
-        _add_averages(report, rule, list(map(dataset_title, groups)), averages)
+        if len(groups) > 1:
+            _add_averages(report, rule, list(map(dataset_title, groups)), averages)
     return report
 
 
@@ -51,7 +52,7 @@ def _add_dataset(
         if official and official.column:
             entries.append(worst := worst_within_trials([row.by_domain[domain] for domain in official.worst_of]))
             report.add_cell(rule, row, official.column, worst)
-        if row.is_headline:
+        if report.request.shows(row):
             shown.append(Shown(row, entries))
             averages.rows[row.title] = row
             averages.put(row.title, column, average_within_trials(row.by_domain))
@@ -72,7 +73,7 @@ def _add_dataset(
     if official:
         headers += [official.column] * bool(official.column)
         notes.append(official.note)
-    report.add_table(f"Dataset: {dataset_title(group)}", rule, headers, shown, notes, given_rows)
+    report.add_table(f"Dataset: {dataset_title(group)}", rule, headers, shown, notes, given_rows, ranked=True)
 
 
 def _add_averages(report: Report, rule: str, datasets: Sequence[str], averages: _Averages) -> None:
@@ -82,4 +83,4 @@ def _add_averages(report: Report, rule: str, datasets: Sequence[str], averages: 
     if any(None in row.entries for row in shown):
         averages.notes.insert(0, "X: no trial has every domain of that dataset.")
     given = [[title, *averages.entries(title)] for title in averages.cells if title not in averages.rows]
-    report.add_table("Averages", rule, ["Algorithm", *datasets, AVERAGE], shown, averages.notes, given)
+    report.add_table("Averages", rule, ["Algorithm", *datasets, AVERAGE], shown, averages.notes, given, ranked=True)

@@ -6,24 +6,24 @@ from statistics import fmean
 
 from domainbed_drm.core.errors import InputError, counted, unknown
 from domainbed_drm.core.variants import merge_variants
-from domainbed_drm.results.bootstrap import ENOUGH_TRIALS, FEWEST_TRIALS, bootstrap_interval
 from domainbed_drm.results.cells import Difference, Measure, test_accuracy, whole_trials
 from domainbed_drm.results.experiments import Experiment, baseline_of, by_dataset, shared_differences
+from domainbed_drm.results.intervals import ENOUGH_TRIALS, FEWEST_TRIALS, INTERVALS
 from domainbed_drm.results.loading import OUT
 from domainbed_drm.results.report import AVERAGE, ROW_COLUMNS, Report, Request, Shown
-from domainbed_drm.results.rows import PRINTED_NAMES, Row, dataset_title, name_of, rows_of
+from domainbed_drm.results.rows import Row, dataset_title, name_of, rows_of
 from domainbed_drm.results.selection import Selected
 
 _NUMBERS = ("mean", "low", "high", "n_trials", "source_mean", "source_low", "source_high")
 _NOTE = (
-    "{}, paired by trial and held-out domain, with a 95% bootstrap interval over whole trials. "
+    "{}, paired by trial and held-out domain, with a 95% {} interval over whole trials. "
     "Source val: the same for the validation data of the sources."
 )
 
 
 def compare(experiments: Sequence[Experiment], request: Request) -> Report:
     _check_baseline(experiments, request)
-    report = Report(columns=(*ROW_COLUMNS, "baseline", "baseline_variant", "test_env", *_NUMBERS))
+    report = Report(request=request, columns=(*ROW_COLUMNS, "baseline", "baseline_variant", "test_env", *_NUMBERS))
     for rule in request.rules:
         for group in by_dataset(experiments):
             _add_dataset(report, rule, group, request)
@@ -60,23 +60,27 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], request
         if baseline.label and experiment is not baseline:
             against_whom.append(f"{name_of(experiment)} is set against {name_of(baseline)}.")
         for row, other in _pairs(experiment, baseline, rule, request.baseline_variant):
-            test = differences_of(row, other, test_accuracy)
-            source = differences_of(row, other, partial(Selected.on_sources, part=OUT))
+            test = differences_of(row, other, test_accuracy, request.interval)
+            source = differences_of(row, other, partial(Selected.on_sources, part=OUT), request.interval)
             against = {"baseline": baseline.labelled_algorithm, "baseline_variant": other.variant}
             for domain, cell, on_sources in zip(headers, test, source, strict=True):
                 if cell and on_sources:
                     numbers = (*_bounds(cell), cell.n_trials, *_bounds(on_sources))
                     report.add_line(rule, row, **against, test_env=domain, **dict(zip(_NUMBERS, numbers, strict=True)))
                     trial_counts.add(cell.n_trials or 0)
-            if row.is_headline or (experiment is baseline and row.variant != experiment.predict_variant):
+            if request.shows(
+                row, usually=row.is_headline or (experiment is baseline and row.variant != experiment.predict_variant)
+            ):
                 shown.append(Shown(row, [*test, source[-1]]))
 
-    warnings += _too_few_trials(dataset, trial_counts)
+    warnings += _too_few_trials(dataset, trial_counts, request.interval)
     report.warnings += warnings
-    name = PRINTED_NAMES.get(request.baseline, request.baseline)
+    name = request.renamed.get(request.baseline, request.baseline)
     metric = group[0].yardstick.shown
     unit = f"Points of {metric.name}" if metric.is_fraction else f"Differences of {metric.name}"
-    notes = [_NOTE.format(unit), *against_whom] if shown else [f"There is nothing but {name} to compare."]
+    notes = (
+        [_NOTE.format(unit, request.interval), *against_whom] if shown else [f"There is nothing but {name} to compare."]
+    )
     theirs = merge_variants(
         [*e.described.values()] for e in group if request.baseline in (e.algorithm, e.labelled_algorithm)
     )
@@ -86,7 +90,7 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], request
         notes.append(f"Each variant is compared with the same variant of {name}.")
     notes += warnings + report.explain(group, rule)
     title = f"Dataset: {dataset_title(group)}, {'gain over' if metric.higher_is_better else 'difference from'} {name}"
-    report.add_table(title, rule, ["Algorithm", *headers, "Source val"], shown, notes)
+    report.add_table(title, rule, ["Algorithm", *headers, "Source val"], shown, notes, ranked=True)
 
 
 def _unlike(experiment: Experiment, baseline: Experiment) -> list[str]:
@@ -105,7 +109,7 @@ def _pairs(experiment: Experiment, baseline: Experiment, rule: str, wanted: str)
             yield row, other
 
 
-def differences_of(row: Row, baseline: Row, measure: Measure) -> list[Difference | None]:
+def differences_of(row: Row, baseline: Row, measure: Measure, interval: str = "t") -> list[Difference | None]:
     """For each domain, then for the average within the trials that have every domain."""
     by_domain, diverged = [], []
     for ours, theirs in zip(row.by_domain, baseline.by_domain, strict=True):
@@ -113,26 +117,28 @@ def differences_of(row: Row, baseline: Row, measure: Measure) -> list[Difference
         by_domain.append({trial: 100 * (measure(ours[trial]) - measure(theirs[trial])) for trial in paired})
         diverged.append(any(selected.diverged for selected in (*ours.values(), *theirs.values())))
     averages = [fmean(gains[trial] for gains in by_domain) for trial in whole_trials(by_domain)]
-    cells = [_difference(list(gains.values()), marked) for gains, marked in zip(by_domain, diverged, strict=True)]
-    return [*cells, _difference(averages, any(diverged))]
+    cells = [
+        _difference(list(gains.values()), marked, interval) for gains, marked in zip(by_domain, diverged, strict=True)
+    ]
+    return [*cells, _difference(averages, any(diverged), interval)]
 
 
-def _difference(gains: Sequence[float], diverged: bool) -> Difference | None:
-    return Difference(fmean(gains), None, len(gains), diverged, bootstrap_interval(gains)) if gains else None
+def _difference(gains: Sequence[float], diverged: bool, interval: str) -> Difference | None:
+    return Difference(fmean(gains), None, len(gains), diverged, INTERVALS[interval](gains)) if gains else None
 
 
 def _bounds(difference: Difference) -> tuple[float | None, ...]:
     return difference.mean, *(difference.interval or (None, None))
 
 
-def _too_few_trials(dataset: str, counts: set[int]) -> list[str]:
+def _too_few_trials(dataset: str, counts: set[int], interval: str) -> list[str]:
     warnings = []
-    if too_few := [count for count in counts if count < FEWEST_TRIALS]:
+    fewest, enough = (FEWEST_TRIALS, ENOUGH_TRIALS) if interval == "bootstrap" else (2, 2)
+    if too_few := [count for count in counts if count < fewest]:
         warnings.append(
-            f"{dataset}: too few trials for an interval ({counted(max(too_few), 'paired trial')}); "
-            f"it needs {FEWEST_TRIALS}."
+            f"{dataset}: too few trials for an interval ({counted(max(too_few), 'paired trial')}); it needs {fewest}."
         )
-    if few := [count for count in counts if FEWEST_TRIALS <= count < ENOUGH_TRIALS]:
+    if few := [count for count in counts if fewest <= count < enough]:
         warnings.append(
             f"{dataset}: with only {min(few)} trials the intervals are too narrow, since none can reach past its most "
             f"extreme trial. With 3 they hold the true value about 75% of the time, and with {ENOUGH_TRIALS} about 90%."

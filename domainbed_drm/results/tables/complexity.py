@@ -7,8 +7,8 @@ import numpy as np
 
 from domainbed_drm.results.details import Details
 from domainbed_drm.results.experiments import Experiment, Slot, baseline_of, by_dataset, shared_differences
-from domainbed_drm.results.report import Entry, Report, Request, Table
-from domainbed_drm.results.rows import dataset_title, name_of, setting_notes
+from domainbed_drm.results.report import Report, Request, Shown
+from domainbed_drm.results.rows import Row, dataset_title, name_of, setting_notes
 
 _NOTES = [
     "Medians over the runs of the first draw that hold out one domain. A ratio is the median over all pairs of runs "
@@ -33,27 +33,27 @@ _COSTS: list[tuple[str, str, Callable[[Details], float | None], Callable[[float]
 
 def complexity(experiments: Sequence[Experiment], request: Request) -> Report:
     costs = [name + suffix for name, *_ in _COSTS for suffix in ("", "_ratio")]
-    report = Report(columns=("dataset", "algorithm", "setting", *costs))
+    report = Report(request=request, columns=("dataset", "algorithm", "setting", *costs))
     headers = ["Algorithm", *(text for _, heading, *_ in _COSTS for text in (heading, f"× {request.baseline}"))]
     for group in by_dataset(experiments):
-        shown: list[list[Entry]] = []
+        shown: list[Shown] = []
         for experiment in group:
             baseline = baseline_of(experiment, group, request.baseline)
             if baseline and baseline.algorithm != experiment.algorithm and shared_differences(experiment, baseline):
                 baseline = None  # another backbone or batch size would make the ratios meaningless
             line: dict[str, object] = {"dataset": experiment.dataset, "algorithm": experiment.algorithm}
-            shown.append([name_of(experiment)])
+            shown.append(Shown(Row(experiment, "", []), [], name_of(experiment)))
             for name, _, read, show in _COSTS:
                 value, ratio = _cost(_by_run(experiment, read), _by_run(baseline, read) if baseline else {})
                 line |= {name: value, f"{name}_ratio": ratio}
-                shown[-1] += [None if value is None else show(value), None if ratio is None else f"{ratio:.2f}"]
+                shown[-1].entries.append(None if value is None else show(value))
+                shown[-1].entries.append(None if ratio is None else f"{ratio:.2f}")
             report.lines.append(line | {"setting": experiment.label})
         lacking = f"X: not recorded (DomainBed records only step times), or no run of {request.baseline} matches."
-        notes = _NOTES + [lacking] * any(None in row for row in shown)
+        notes = _NOTES + [lacking] * any(None in row.entries for row in shown)
         report.notes += notes
-        report.tables.append(
-            Table(f"Dataset: {dataset_title(group)}, cost", headers, shown, notes + setting_notes(group))
-        )
+        table = report.new_table(f"Dataset: {dataset_title(group)}, cost", headers, shown, ranked=False)
+        table.notes = notes + setting_notes(group)
     return report
 
 

@@ -31,7 +31,7 @@ _DOMAINBED_FLAGS = (
 
 
 def hparams(experiments: Sequence[Experiment], request: Request) -> Report:
-    report = Report(columns=(*ROW_COLUMNS, *_COLUMNS))
+    report = Report(request=request, columns=(*ROW_COLUMNS, *_COLUMNS))
     for rule in request.rules:
         for group in by_dataset(experiments):
             notes = [_NOTE, *report.explain(group, rule)]
@@ -42,7 +42,7 @@ def hparams(experiments: Sequence[Experiment], request: Request) -> Report:
                 rows = [row for row in rows_of(experiment, rule) if row.described.family != Family.RUNS]
                 for row in rows:
                     entries, own_commands = _add_row(report, rule, row, drawn)
-                    if row.is_headline:
+                    if request.shows(row):
                         shown += entries
                         commands += own_commands
                 evaluated = [_EVALUATED_NOTE] * any(row.described.afterwards for row in rows)

@@ -22,7 +22,7 @@ _NOTES = [
 def mixture(experiments: Sequence[Experiment], request: Request) -> Report:
     if not any(v.family == Family.MIXTURE for experiment in experiments for v in experiment.described.values()):
         raise InputError("--table mixture needs finished runs that scored a mixture, as DRM's do since version 0.2")
-    report = Report(columns=(*ROW_COLUMNS, *_COLUMNS))
+    report = Report(request=request, columns=(*ROW_COLUMNS, *_COLUMNS))
     for rule, group in product(request.rules, by_dataset(experiments)):
         domains, shown = group[0].domains, []
         for row, target in product(mixture_rows(all_rows(group, rule)), range(len(domains))):

@@ -23,7 +23,7 @@ def selectors(experiments: Sequence[Experiment], request: Request) -> Report:
     with_variants = [experiment for experiment in experiments if experiment.variants != [""]]
     if not with_variants:
         raise InputError("--table selectors needs finished runs of an algorithm with variants, such as DRM")
-    report = Report()
+    report = Report(request=request)
     for rule, experiment in product(request.rules, with_variants):
         rows = [(row, row_of(row.by_domain)) for row in rows_of(experiment, rule) if row.variant]
         uniform = next((cells[-1] for row, cells in rows if row.described.family == Family.ENSEMBLE), None)
@@ -43,5 +43,6 @@ def selectors(experiments: Sequence[Experiment], request: Request) -> Report:
             headers,
             shown,
             _NOTES + [_HALVED] * bool(experiment.stopped) + report.explain([experiment], rule),
+            ranked=True,
         )
     return report

@@ -15,7 +15,7 @@ def single_source(experiments: Sequence[Experiment], request: Request) -> Report
     eligible = [e for e in experiments if e.holds_out(len(e.domains) - 1)]
     if not eligible:
         raise InputError("--table single_source needs runs with one source domain (launch --single_source)")
-    report = Report(columns=(*ROW_COLUMNS, "source_env", "test_env", *CELL_COLUMNS))
+    report = Report(request=request, columns=(*ROW_COLUMNS, "source_env", "test_env", *CELL_COLUMNS))
     if "leave_one_out" in request.rules:
         report.notes.append("Leave-one-out selection needs a second source, so single-source runs have none.")
     for rule in (rule for rule in request.rules if rule != "leave_one_out"):

@@ -17,7 +17,7 @@ from domainbed_drm.results.selection import Selected
 
 
 def train_test(experiments: Sequence[Experiment], request: Request) -> Report:
-    report = Report(columns=(*ROW_COLUMNS, "test_env", "split", *CELL_COLUMNS))
+    report = Report(request=request, columns=(*ROW_COLUMNS, "test_env", "split", *CELL_COLUMNS))
     for rule in request.rules:
         for group in by_dataset(experiments):
             _add_dataset(report, rule, group, request.quoted)
@@ -38,7 +38,7 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], quoted:
         test = row_of(row.by_domain)
         report.add_cells(rule, row, source, split=split)
         report.add_cells(rule, row, test, split="test")
-        if row.is_headline:
+        if report.request.shows(row):
             shown.append(Shown(row, _paired(for_reading(source), for_reading(test))))
 
     published = list(paper_rows(dataset, domains)) if quoted else []
@@ -58,7 +58,13 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], quoted:
 
     headers = ["Algorithm", *(f"{domain} {side}" for domain in (*domains, AVERAGE) for side in (heading, "test"))]
     report.add_table(
-        f"Dataset: {dataset_title(group)}", rule, headers, shown, notes + report.explain(group, rule), given_rows
+        f"Dataset: {dataset_title(group)}",
+        rule,
+        headers,
+        shown,
+        notes + report.explain(group, rule),
+        given_rows,
+        ranked=True,
     )
 
 
