@@ -125,7 +125,7 @@ def _entropy_gaps(erm: Row, drm: Row) -> list[float]:
 
 
 def _with_interval(values: Sequence[float], decimals: int = 3) -> str:
-    mean, *ends = (f"{number:+.{decimals}f}" for number in (fmean(values), *(t_interval(values) or ())))
+    mean, *ends = (f"{number:+z.{decimals}f}" for number in (fmean(values), *(t_interval(values) or ())))
     return f"{mean} [{', '.join(ends)}]" if ends else mean
 
 

@@ -3,6 +3,7 @@ import os
 import runpy
 import shutil
 import sys
+from collections import Counter
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -22,6 +23,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
         if item.get_closest_marker("domainbed") and not os.environ.get("DOMAINBED_DIR"):
             item.add_marker(pytest.mark.skip(reason="DOMAINBED_DIR doesn't name a clone of DomainBed"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = Counter(test.longrepr[2].removeprefix("Skipped: ") for test in terminalreporter.stats.get("skipped", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"Skipped {count}: {reason}")
 
 
 @pytest.fixture(autouse=True)

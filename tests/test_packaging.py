@@ -14,7 +14,7 @@ def run(*words, **options):
 def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_quickstart():
     for name in ("domainbed_drm", "algorithms", "sweep", "tests"):
         shutil.copytree(ROOT / name, f"checkout/{name}", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "checkout")
     for words in (
         ["init"],
@@ -40,8 +40,14 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_quickstart():
         return {path.relative_to(root) for path in Path(root, "domainbed_drm").rglob("*")}
 
     assert files("wheel") == files("git") == files("checkout")
-    assert [path.name for path in Path("wheel").iterdir() if path.suffix != ".dist-info"] == ["domainbed_drm"]
+    assert {path.name for path in Path("wheel").iterdir() if path.suffix != ".dist-info"} == {"bin", "domainbed_drm"}
     flags = ["launch", "--recipe", "quickstart", "--steps", 1, "--n_trials", 1, "--workers", 1]
     table = finish(spawn("domainbed_drm.sweep", *flags, env=os.environ | {"PYTHONPATH": os.path.abspath("wheel")})).out
     assert all(f"\n{row} " in table for row in ("ERM", "IRM", "CORAL", "DRM (pem-batch)", "DRM_Residual (mix)"))
     assert len(table.splitlines()) == 15 and "does best" in table.splitlines()[-1]
+
+    from_git = {"env": os.environ | {"PYTHONPATH": os.path.abspath("git")}}
+    run("git/bin/domainbed-drm-sweep", *flags, "--algorithms", "ERM", "--output_dir", "second", **from_git)
+    assert len(list(Path("second").glob("*/done"))) == 3
+    for script in Path("git/bin").iterdir():
+        run(script, "--help", **from_git)

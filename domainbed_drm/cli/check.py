@@ -26,7 +26,7 @@ def check(argv: Sequence[str]) -> int:
 
 def _check(registry: Registry, checks: str, argv: Sequence[str]) -> int:
     parser = Parser(f"python -m domainbed_drm check {registry.kind}", "Find out whether a method is fit for a sweep.")
-    parser.add_argument("names", nargs="+", metavar="NAME")
+    parser.add_argument("names", nargs="+", metavar="NAME", help="built in, or from a --plugin")
     parser.add_argument("--hparams", type=JSON, help="hyperparameters to check it with")
     if registry is not ALGORITHMS:
         parser.add_argument("--algorithm", default="ERM", metavar="NAME", help="to check it on (default: ERM)")

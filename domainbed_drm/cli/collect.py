@@ -36,7 +36,7 @@ def _collect(argv: Sequence[str]) -> int:
     add("--baseline_variant", default="", metavar="NAME", help="compare with this variant of it, such as uniform")
     add("--interval", choices=list(INTERVALS), default="t", help="compare's 95%% interval (default: t)")
     add("--figures", type=PATH, metavar="DIR", help="also draw the figures there, as PNG and PDF")
-    add("--report", type=PATH, metavar="FILE.html", help="also write all tables and figures as one page")
+    add("--report", type=PATH, metavar="FILE.html", help="also write the findings, tables and figures as one page")
     add("--pack", type=PATH, metavar="FILE", help="also write the records as one file, which --input_dir accepts")
     options = parser.read(argv)
     if (options.latex or options.fragment) and options.format not in (None, "latex"):

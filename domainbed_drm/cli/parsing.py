@@ -25,7 +25,7 @@ class Parser(argparse.ArgumentParser):
     """Takes `--data-dir` beside `--data_dir`, and raises InputError instead of printing the usage."""
 
     def __init__(self, prog: str, description: str | None = None, add_help: bool = True):
-        self._flags: list[str] = []
+        self.actions: list[argparse.Action] = []
         super().__init__(prog, description=description, allow_abbrev=False, add_help=add_help)
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
@@ -36,10 +36,10 @@ class Parser(argparse.ArgumentParser):
 
     def add_argument(self, *names: str, **settings: Any) -> argparse.Action:
         """The `type` may be an option's Kind."""
-        self._flags += [name for name in names if name.startswith("--")]
         if isinstance(kind := settings.get("type"), Kind):
             settings = {"metavar": kind.metavar} | settings | {"type": partial(_converted, kind)}
-        return super().add_argument(*names, **settings)
+        self.actions.append(super().add_argument(*names, **settings))
+        return self.actions[-1]
 
     def add_options(self, options: Mapping[str, Option]) -> None:
         """A flag that isn't given reads as None, so that it overrides nothing."""
@@ -64,10 +64,11 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, argv: Iterable[str], namespace: argparse.Namespace | None = None) -> argparse.Namespace:
         words = [re.sub(r"^--([\w-]+)(?==|$)", lambda m: "--" + m[1].replace("-", "_"), word) for word in argv]
+        known = [name for action in self.actions for name in action.option_strings if name.startswith("--")]
         for word in words[: words.index("--")] if "--" in words else words:
             flag = word.partition("=")[0]
-            if re.fullmatch(r"--\w+", flag) and flag not in self._flags:
-                raise unknown("flag", flag, self._flags)
+            if re.fullmatch(r"--\w+", flag) and flag not in known:
+                raise unknown("flag", flag, known)
         return self.parse_args(words, namespace)
 
 

@@ -22,7 +22,7 @@ _CHANGEABLE = ("drm_selector", "drm_scope", "drm_gamma", "drm_group_size", "back
 def _parser() -> Parser:
     parser = Parser("python -m domainbed_drm predict", __doc__)
     add = parser.add_argument
-    add("inputs", nargs="+", type=PATH, metavar="IMAGE_OR_FOLDER_OR_TABLE")
+    add("inputs", nargs="+", type=PATH, metavar="IMAGE_OR_FOLDER_OR_TABLE", help="what to classify")
     add("--model", type=PATH, required=True, metavar="FILE", help="from fit, or from a run of ours or DomainBed's")
     add("--selector", "--drm_selector", dest="drm_selector", metavar="NAME", help="pem, csm, l2sm, nnm or a plugin's")
     add("--scope", "--drm_scope", dest="drm_scope", choices=SCOPES, help="batch needs images of one domain")

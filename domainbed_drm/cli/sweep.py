@@ -81,7 +81,7 @@ def _closing_table(planned: Launch) -> str:
 
 def status(argv: Sequence[str]) -> int:
     parser = _parser_for_folder("status", "Show where a sweep stands.")
-    parser.add_argument("--format", choices=["text", "json"], default="text")
+    parser.add_argument("--format", choices=["text", "json"], default="text", help="json also lists each job")
     options = parser.read(argv)
     sweep = _folder_in(options)
     summary = summarise(sweep)

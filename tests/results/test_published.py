@@ -51,7 +51,7 @@ def test_version_1_records_give_the_numbers_that_the_first_release_gave(rebuild)
     """The stored files hold hashes of its tables. Those in Markdown are laid out otherwise now."""
     digests = json.loads((STORED / "tables.json").read_text()) | json.loads((STORED / "long_tables.json").read_text())
     digests = {path: digest for path, digest in digests.items() if path.endswith(".csv")}
-    assert len(digests) == 20
+    assert len(digests) == 21
     for path, digest in digests.items():
         pack, name = path.split("/")
         table, request = rebuild["FILES"].get(name) or (name.removesuffix(".csv"), rebuild["USUAL"])
@@ -83,5 +83,12 @@ def test_the_table_of_the_cnn_is_that_of_its_pack(built):
     assert len(rows) == 6
     for variant, cells in rows:
         lines = re.findall(rf"^\| {variant}(?: \\\*)? +\|(.*)", built["colored_mnist_cnn_drm"]["selectors.md"], re.M)
-        means = [cell.split()[0] for line in lines for cell in line.split("|")[:4]]
+        means = [cell.split()[0].strip("*") for line in lines for cell in line.split("|")[:4]]
         assert [cell.strip() for cell in cells.split("|")] == means
+
+
+def test_the_headline_is_that_of_its_table():
+    text = (ROOT / "README.md").read_text("utf-8")
+    averages = dict(re.findall(r"^\| (\S+(?: \(\S+\))?).*?([\d.]+)\W*$", text, re.M))
+    claimed = re.search(r"our DRM scores ([\d.]+)%.*?scores ([\d.]+)%", text, re.S).groups()
+    assert claimed == (averages["DRM_Residual (mix)"], averages["ERM"])

@@ -1,0 +1,40 @@
+site_name: domainbed-drm
+theme: readthedocs
+hooks: [scripts/site_hooks.py]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - Start here: index.md
+  - Tutorial: tutorial.md
+  - Guides:
+      - sweeps.md
+      - tables.md
+      - own-data.md
+      - own-table.md
+      - models.md
+      - add-a-baseline.md
+      - try-a-test-time-method.md
+      - evaluate.md
+      - python.md
+      - domainbed.md
+  - Explanations:
+      - protocol.md
+      - method.md
+      - mixture.md
+      - baselines.md
+      - results/README.md
+      - speed.md
+      - architecture.md
+  - Reference:
+      - commands.md
+      - flags.md
+      - api.md
+      - benchmarks.md
+      - backbones.md
+      - metrics.md
+      - hooks-and-adapters.md
+      - plugins.md
+      - records.md
+  - CONTRIBUTING.md
