@@ -13,7 +13,7 @@ from typing import NamedTuple
 import made_up
 from timing import OURS, module, timed, timed_sweep
 
-STEPS, CHECKPOINTS, MNIST_IMAGES = 5001, 51, 70000
+STEPS, CHECKPOINTS = 5001, 51
 MNIST_SHARE, TIMED_STEPS = 0.1, 15
 SWEEP_JOBS, THEIR_TIMED_JOBS = 60, 3
 

@@ -41,6 +41,7 @@ MOVED = {
     "records": "core.records",
     "registry": "core.registry",
     "results.bootstrap": "results.intervals",
+    "results.rows": "results.notes",
     "run_folder": "core.run_folder",
     "seeding": "core.seeding",
     "settings": "core.identity",

@@ -68,10 +68,12 @@ def collect(
 def render(reports: Sequence[Report], format: str) -> str:
     for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
         log.warning("%s", warning)
-    for text in (text for report in reports for table in report.tables for text in table.notes if format == "fragment"):
-        note("%s", text)  # the fragment has it only as a comment
-    if format in FOR_READING and any(report.tables for report in reports):
-        return FOR_READING[format]([table for report in reports for table in report.tables])
+    tables = [table for report in reports for table in report.tables]
+    if format == "fragment":  # it has the notes only as comments
+        for text in dict.fromkeys(text for table in tables for text in table.notes):
+            note("%s", text)
+    if format in FOR_READING and tables:
+        return FOR_READING[format](tables)
     more = ["There are single-source runs too: see --table single_source."] * (len(reports) > 1)
     for text in dict.fromkeys(reports[0].notes + more):
         note("%s", text)

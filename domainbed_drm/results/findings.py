@@ -8,18 +8,9 @@ from domainbed_drm.core.identity import differing_keys
 from domainbed_drm.results.cells import Cell, Difference, row_of, test_accuracy
 from domainbed_drm.results.experiments import Experiment, baseline_of, shared_differences
 from domainbed_drm.results.glossary import meanings_in
+from domainbed_drm.results.notes import ORACLE_NOTE, fairness_notes, frozen_notes, missing_notes
 from domainbed_drm.results.report import DIVERGED_NOTE, Request
-from domainbed_drm.results.rows import (
-    ORACLE_NOTE,
-    Row,
-    all_rows,
-    dataset_title,
-    fairness_notes,
-    frozen_notes,
-    missing_notes,
-    name_of,
-    rows_of,
-)
+from domainbed_drm.results.rows import Row, all_rows, dataset_title, name_of, rows_of
 from domainbed_drm.results.tables.compare import differences_of
 
 

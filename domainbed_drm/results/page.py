@@ -4,12 +4,13 @@ import base64
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 
 from domainbed_drm import __version__
 from domainbed_drm.core.errors import InputError, counted, note
 from domainbed_drm.core.identity import describe_setting
+from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.findings import Findings, findings_on
 from domainbed_drm.results.plotting import Drawing
@@ -80,14 +81,16 @@ def html_page(
     other_metrics: Mapping[str, Sequence[Experiment]] | None = None,
 ) -> str:
     by_metric = {experiments[0].yardstick.shown.name: experiments, **(other_metrics or {})}
-    findings = _Section("Findings")
-    for metric, own in by_metric.items():
-        for rule in request.rules:
-            findings.views.append(
-                _View(rule, metric, findings=[findings_on(g, rule, request) for g in by_dataset(own)])
-            )
-    reports: list[Report] = []
-    sections = [findings, *filter(None, (_section(name, by_metric, request, reports) for name in _SECTIONS))]
+    sections, reports = [_findings(by_metric, request)], []
+    for name in _SECTIONS:
+        try:
+            section, own_reports = _section(name, by_metric, request)
+        except InputError as error:  # a sweep without ERM, or without DRM, has no such table
+            note("the report has no %s table: %s", name, error)
+            continue
+        reports += own_reports
+        if any(table.rows for view in section.views for table in view.tables):
+            sections.append(section)
     if figures:
         sections.append(_Section("Figures", _only_for(by_metric), list(map(_view_of, figures)), is_folded=True))
     all_warnings = dict.fromkeys(chain(warnings, *(report.warnings for report in reports)))
@@ -98,30 +101,35 @@ def html_page(
     return render_template("page.html", title=title, sections=sections, rules=rules, metrics=list(by_metric))
 
 
+def _findings(by_metric: Mapping[str, Sequence[Experiment]], request: Request) -> _Section:
+    section = _Section("Findings")
+    for metric, rule in product(by_metric, request.rules):
+        found = [findings_on(group, rule, request) for group in by_dataset(by_metric[metric])]
+        section.views.append(_View(rule, metric, findings=found))
+    return section
+
+
 def _section(
-    name: str, by_metric: Mapping[str, Sequence[Experiment]], request: Request, reports: list[Report]
-) -> _Section | None:
-    """Adds its first metric's reports to `reports`."""
+    name: str, by_metric: Mapping[str, Sequence[Experiment]], request: Request
+) -> tuple[_Section, list[Report]]:
+    """Also the reports of the first metric, whose warnings the page lists."""
     heading, about = _SECTIONS[name]
-    section = _Section(heading, about, is_folded=name not in _FOR_EVERY_METRIC)
-    metrics = list(by_metric)[: 1 if section.is_folded else None]
-    section.about += f" {_only_for(by_metric)}" * (section.is_folded and name != "complexity")
-    for metric in metrics:
-        for rule in [""] if name == "complexity" else request.rules:
-            own = replace(request, rules=[rule], quoted=request.quoted and metric == "accuracy")
-            try:
-                built = (
-                    default_reports(by_metric[metric], own)
-                    if name == "benchmark"
-                    else [TABLES[name](by_metric[metric], own)]
-                )
-            except InputError as error:  # a sweep without ERM, or without DRM, has no such table
-                note("the report has no %s table: %s", name, error)
-                return None
-            reports += built * (metric == metrics[0])
-            tables = [table for report in built for table in report.tables]
-            section.views.append(_View(rule, "" if section.is_folded else metric, tables))
-    return section if any(table.rows for view in section.views for table in view.tables) else None
+    section, first_reports = _Section(heading, about, is_folded=name not in _FOR_EVERY_METRIC), []
+    first_metric = next(iter(by_metric))
+    metrics, rules = [first_metric] if section.is_folded else list(by_metric), request.rules
+    if name == "complexity":  # no rule or metric enters it
+        rules = [""]
+    elif section.is_folded:
+        section.about += f" {_only_for(by_metric)}"
+    for metric, rule in product(metrics, rules):
+        experiments = by_metric[metric]
+        own = replace(request, rules=[rule], quoted=request.quoted and metric == ACCURACY)
+        reports = default_reports(experiments, own) if name == "benchmark" else [TABLES[name](experiments, own)]
+        tables = [table for report in reports for table in report.tables]
+        section.views.append(_View(rule, "" if section.is_folded else metric, tables))
+        if metric == first_metric:
+            first_reports += reports
+    return section, first_reports
 
 
 def _only_for(by_metric: Mapping[str, object]) -> str:

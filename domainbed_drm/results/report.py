@@ -8,14 +8,9 @@ from typing import Any, NamedTuple
 
 from domainbed_drm.results.cells import Cell, Difference
 from domainbed_drm.results.experiments import Experiment
+from domainbed_drm.results.notes import ORACLE_NOTE, missing_notes, setting_notes
 from domainbed_drm.results.quoted import GivenRow
-from domainbed_drm.results.rows import (
-    ORACLE_NOTE,
-    TRANSDUCTIVE_MARK,
-    Row,
-    missing_notes,
-    setting_notes,
-)
+from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, Row
 from domainbed_drm.results.selection import HEADINGS, RULES
 from domainbed_drm.results.yardstick import Yardstick
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.results.cells import Cell, average_within_trials, mean_of_cells, row_of, worst_within_trials
 from domainbed_drm.results.experiments import Experiment, by_dataset
+from domainbed_drm.results.notes import fairness_notes, frozen_notes, missing_notes
 from domainbed_drm.results.quoted import domainbed_rows, later_rows, official_metric
 from domainbed_drm.results.report import AVERAGE, Entry, Report, Request, Shown, for_reading
-from domainbed_drm.results.rows import Row, all_rows, dataset_title, fairness_notes, frozen_notes, missing_notes
+from domainbed_drm.results.rows import Row, all_rows, dataset_title
 
 
 @dataclass

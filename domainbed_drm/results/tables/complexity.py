@@ -7,8 +7,9 @@ import numpy as np
 
 from domainbed_drm.results.details import Details
 from domainbed_drm.results.experiments import Experiment, Slot, baseline_of, by_dataset, shared_differences
+from domainbed_drm.results.notes import setting_notes
 from domainbed_drm.results.report import Report, Request, Shown
-from domainbed_drm.results.rows import Row, dataset_title, name_of, setting_notes
+from domainbed_drm.results.rows import Row, dataset_title, name_of
 
 _NOTES = [
     "Medians over the runs of the first draw that hold out one domain. A ratio is the median over all pairs of runs "

@@ -6,8 +6,9 @@ from itertools import product
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.results.cells import row_of
 from domainbed_drm.results.experiments import Experiment, by_dataset
+from domainbed_drm.results.notes import missing_note, unscored_notes
 from domainbed_drm.results.report import AVERAGE, CELL_COLUMNS, ROW_COLUMNS, Report, Request, Shown, for_reading
-from domainbed_drm.results.rows import Row, dataset_title, missing_note, unscored_notes
+from domainbed_drm.results.rows import Row, dataset_title
 from domainbed_drm.results.selection import select
 
 

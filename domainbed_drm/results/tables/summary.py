@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from domainbed_drm.results.cells import row_of
 from domainbed_drm.results.experiments import Experiment, by_dataset
+from domainbed_drm.results.notes import fairness_notes, missing_notes
 from domainbed_drm.results.report import AVERAGE, Report, Request, Shown, for_reading
-from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, Row, all_rows, dataset_title, fairness_notes, missing_notes
+from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, Row, all_rows, dataset_title
 from domainbed_drm.results.yardstick import Yardstick
 
 _RULE = "training_domain"
