@@ -146,7 +146,7 @@ class Algorithm(Trainable):
 
     @classmethod
     def begins_at(cls, hparams: Mapping[str, Any]) -> int:
-        """The step at which the method takes its final form. Halving stops no draw before that."""
+        """The step at which the method takes its final form. Halving spares a draw that has yet to reach it."""
         return 0
 
     @classmethod

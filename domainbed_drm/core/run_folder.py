@@ -45,17 +45,22 @@ class RunFolder:
         return os.path.exists(self._file(DONE))
 
     def is_stopped(self) -> bool:
-        """Whether halving has stopped it."""
-        return os.path.exists(self._file(STOPPED)) and not self.is_done()
+        """Whether halving has stopped it, and no launch has asked for it since."""
+        try:
+            return os.path.getsize(self._file(STOPPED)) == 0 and not self.is_done()
+        except FileNotFoundError:
+            return False
 
     def has_ended(self) -> bool:
         return self.is_done() or self.is_stopped()
 
     def mark_stopped(self) -> None:
-        (self.path / STOPPED).touch()
+        (self.path / STOPPED).write_text("")
 
-    def clear_stopped(self) -> None:
-        (self.path / STOPPED).unlink(missing_ok=True)
+    def revive(self) -> None:
+        """The file stays until the run is done, since until then the tables must know that its cell was halved."""
+        if self.is_stopped():
+            (self.path / STOPPED).write_text("revived")
 
     def has_all_records(self, steps: Collection[int]) -> bool:
         """Whether a finished run still has its record of each of these steps. A file that can't be read passes."""
@@ -77,6 +82,7 @@ class RunFolder:
     def mark_done(self) -> None:
         with atomic_writer(self.path / DONE) as file:
             file.write(b"done")
+        (self.path / STOPPED).unlink(missing_ok=True)
         self.checkpoint.unlink(missing_ok=True)
 
     def header(self) -> dict[str, Any] | None:

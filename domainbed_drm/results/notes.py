@@ -65,7 +65,16 @@ def fairness_notes(experiments: Sequence[Experiment]) -> list[str]:
 def _halving_notes(experiments: Sequence[Experiment]) -> list[str]:
     halved = [f"{e.labelled_algorithm}: {len(e.stopped):,} of {len(e.begun):,}" for e in experiments if e.stopped]
     where = f"on {experiments[0].dataset} early, by source validation"
-    return [f"Successive halving stopped runs {where} ({'; '.join(halved)})."] if halved else []
+    notes = [f"Successive halving stopped runs {where} ({'; '.join(halved)})."] if halved else []
+    late = []
+    for experiment in experiments:
+        shown = [name for name, own in experiment.described.items() if name and own.shown and not own.afterwards]
+        for name in shown:
+            if any(name not in run.variants for run in experiment.stopped.values()):
+                late.append(Row(experiment, name, []).name)
+    if late:
+        notes.append(f"Draws were stopped before they had a score for {', '.join(late)}, which had no say in that.")
+    return notes
 
 
 def _unequal_search_notes(experiments: Sequence[Experiment]) -> list[str]:

@@ -57,7 +57,8 @@ def _best_step(runs: Sequence[RunScores]) -> SweepChoice:
     first = runs[0]
     variant = next((own.name for own in first.described if own.recommended and own.name in first.variants), "")
     curves = [source_merit(run)[run.variants.index(variant) if variant in run.variants else 0] for run in runs]
-    shortest = min(map(len, curves))  # halving may have stopped some
-    curve = np.mean([own[:shortest] for own in curves], axis=0)
-    step = int(best_steps(curve))
-    return SweepChoice(first, int(first.steps[step]) + 1, float(curve[step]))
+    # Halving may have stopped some. Draws compete over the steps that all their runs took, but the length isn't capped.
+    shortest, longest = min(map(len, curves)), max(runs, key=lambda run: len(run.steps))
+    shared = np.mean([own[:shortest] for own in curves], axis=0)
+    step = int(best_steps(np.mean([own for own in curves if len(own) == len(longest.steps)], axis=0)))
+    return SweepChoice(first, int(longest.steps[step]) + 1, float(shared[int(best_steps(shared))]))

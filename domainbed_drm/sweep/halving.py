@@ -58,7 +58,7 @@ class Halving:
         self._handed_out.update((job.id, job.shared.pause_at) for job in due)
         self._under_way[key].update(job.id for job in due)
         for job in due:
-            job.folder.clear_stopped()  # with more draws than before, a stopped one may be needed again
+            job.folder.revive()  # with more draws than before, a stopped one may be needed again
         return due
 
     def _due(self, cell: Sequence[Job]) -> list[Job]:

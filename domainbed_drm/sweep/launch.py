@@ -79,8 +79,8 @@ class Launch:
         for job in self.cut:
             job.folder.reopen(self._steps_of(job))
         for job in self.pending:
-            if self.states[job.id] == State.STOPPED:
-                job.folder.clear_stopped()
+            if self.states[job.id] == State.STOPPED and self.options.command_launcher != "dummy":
+                job.folder.revive()
         with self.sweep.announce(self.jobs):
             errors = self._follow() if self.pending else {}
         if self.pending and not self.launcher.waits and not errors:

@@ -189,7 +189,7 @@ class Run:
         folder, name = self.folder, self.spec.algorithm
         remove_partials(folder.path)
         folder.clear_failure()
-        folder.clear_stopped()
+        folder.revive()
         header = folder.header()
         if header and not self.algorithm.RESUMABLE:
             log.warning("%s starts again from step 0: %s may keep state that we can't save", folder.path, name)

@@ -66,6 +66,12 @@ class Raises(Probe):
 
 
 @register_algorithm
+class RaisesOnDefaults(Probe):
+    def misbehave(self):
+        assert self.hparams["lr"] != 1e-3
+
+
+@register_algorithm
 class KilledOnce(Probe):
     def misbehave(self):
         if first_time("killed"):

@@ -4,13 +4,16 @@ from pathlib import Path
 
 import pytest
 
-from domainbed_drm import register_algorithm
+from domainbed_drm import register_algorithm, register_launcher
 from domainbed_drm.algorithms import ERM
 from domainbed_drm.core.halving import halved, rung_steps
+from domainbed_drm.sweep import Launcher
+from domainbed_drm.sweep.choice import choose_from_sweep
 from domainbed_drm.sweep.halving import Halving
 from domainbed_drm.sweep.jobs import make_jobs
 from domainbed_drm.sweep.settling import sweep_options
 from helpers import ROOT, finish, outcome, records, run_folders, spawn, status_counts, wait_until
+from made_up_runs import write_run
 
 SWEEP = {"datasets": "RotatedMoons", "plugin": str(ROOT / "datasets/rotated_moons.py"), "test_envs": 0, "n_trials": 1}
 SWEEP |= {"n_hparams": 8, "steps": 17, "checkpoint_freq": 2, "output_dir": "out"}
@@ -36,7 +39,7 @@ def test_each_variant_keeps_the_better_half_of_its_own_contenders():
 
 
 def test_a_halved_sweep_from_its_table_to_the_full_sweep(cli, refused, here):
-    flags = [*LAUNCH, *here, "--algorithms", "ERM", "--hooks", "sma", "--hparams", '{"sma_start": 3}']
+    flags = [*LAUNCH, *here, "--algorithms", "ERM", "--hooks", "sma", "swad", "--hparams", '{"sma_start": 3}']
     cli(*flags, "--output_dir", "full")
     result = cli(*flags, "--halving", "--no_single_test_envs")
     full = {folder.name: outcome(folder) for folder in run_folders("full")}
@@ -47,6 +50,7 @@ def test_a_halved_sweep_from_its_table_to_the_full_sweep(cli, refused, here):
     assert counts.keys() == {"done", "stopped"} and counts["done"] <= 2
     assert f"(ERM: {counts['stopped']} of 8)" in result.out and "8 draws" in result.out and "oracle" not in result.out
     assert [line for line in result.err.splitlines() if "warning" in line and "holds out" not in line] == []
+    assert "before they had a score for ERM+swad," in result.out
     assert "About to run" not in cli(*flags, "--halving").err
     assert (
         cli("sweep", "delete_incomplete", "--output_dir", "out").out
@@ -64,6 +68,17 @@ def test_a_halved_sweep_from_its_table_to_the_full_sweep(cli, refused, here):
     assert cells("out", "--select_by", "nll").rows == []
     assert cells("out", "full").out == cells("full").out
     cli("fit", "--from_sweep", "out", "--output", "m.pkl")
+
+    cli(*flags, "--command_launcher", "dummy")
+    assert status_counts(cli) == counts
+
+    @register_launcher("gives_up")
+    class GivesUp(Launcher):
+        def run(self, jobs):
+            return ()
+
+    cli(*flags, "--command_launcher", "gives_up", expect=1)
+    assert "stopped" not in status_counts(cli) and cells("out").out == halved_cells.out
 
     cli(*flags)
     assert {folder.name: outcome(folder) for folder in run_folders()} == full
@@ -106,6 +121,13 @@ def test_no_held_out_score_decides():
 def test_a_draw_whose_penalty_is_still_to_come_goes_on(raised_at, survivors):
     options = {"algorithms": "VREx", "hparams": {"vrex_penalty_anneal_iters": raised_at}}
     assert first_rung([0.4, 0.1, 0.3, 0.2], [0] * 4, **options) == survivors
+
+
+def test_a_run_that_was_stopped_doesnt_cap_the_length_that_fit_takes():
+    ours = {"steps": None, "extra": {"format_version": 2, "hparams": {}}}
+    write_run([0], [(0.5, 0), (0.6, 0), (0.9, 0), (0.7, 0)], **ours)
+    (write_run([1], [(0.5, 0), (0.6, 0)], done=False, **ours) / "stopped").touch()
+    assert choose_from_sweep("sweep", None, None).steps == 3
 
 
 def test_a_failed_draw_holds_up_only_its_cell(cli, refused, here):

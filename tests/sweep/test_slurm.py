@@ -1,11 +1,13 @@
+import os
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from domainbed_drm.cli.sweep import read_options
 from domainbed_drm.sweep.launchers.pool import Pool
-from domainbed_drm.sweep.launchers.sbatch import further_options
+from domainbed_drm.sweep.launchers.sbatch import further_options, parameters, submitting_environment
 from domainbed_drm.sweep.launchers.slurm_task import SlurmTask
 from helpers import PROBES, TINY, outcome, records, run_folders, status_counts, traces, train, wait_until
 from slurm_cluster import slurm_cluster
@@ -143,6 +145,26 @@ def test_the_request_for_gpus_joins_the_users_resources(given, gres):
     assert further_options(options).get("gres") == gres
 
 
+@pytest.mark.parametrize(
+    ("variable", "flags", "gres"),
+    [
+        ("SBATCH_GRES=tmp:1,gpu:a100:4", [], "tmp:1,gpu:a100:1"),
+        ("SBATCH_GRES=gpu:4", ["--slurm_gpus", "0"], None),
+        ("SBATCH_GPUS_PER_NODE=1", ["--slurm_gpus", "2"], "gpu:2"),
+        ("SBATCH_MEM_PER_NODE=1G", ["--slurm_option", "mem-per-cpu=4G"], "gpu:1"),
+    ],
+)
+def test_the_environment_overrides_no_request(monkeypatch, variable, flags, gres):
+    name, value = variable.split("=")
+    monkeypatch.setenv(name, value)
+    given = parameters(
+        read_options("launch", None, ["--output_dir", "o", "--command_launcher", "slurm", *flags]), "", 1, []
+    )
+    assert given["slurm_additional_parameters"].get("gres") == gres
+    with submitting_environment(given):
+        assert name not in os.environ
+
+
 def test_a_task_whose_gpu_doesnt_work_fails(cli, slurm):
     flags = ["--algorithms", "Probe", "--test_envs", 0, "--device", "auto", "--retries", 0, "--wait"]
     assert "pytorch.org" in cli(*LAUNCH, *flags, expect=1).err and not traces()
@@ -159,9 +181,16 @@ def test_halving_under_a_limit_on_queued_jobs(cli, slurm, here):
     assert all(outcome(folder) == outcome(f"local/{folder.name}") for folder in run_folders())
 
 
+def test_a_draw_that_waits_for_a_failed_one_hasnt_failed(cli, slurm):
+    flags = ["--algorithms", "RaisesOnDefaults", "--n_hparams", 2, "--steps", 3, "--checkpoint_freq", 1, "--halving"]
+    cli(*LAUNCH, *flags, "--test_envs", 0, "--retries", 0, "--wait", expect=1)
+    assert status_counts(cli) == {"failed": 1, "interrupted": 1}
+
+
 def test_a_task_gives_up_on_a_slow_worker_well_before_its_limit(monkeypatch):
     waits = []
-    monkeypatch.setattr(Pool, "run", lambda pool, *_: waits.append(pool.seconds_to_save) or ())
+    monkeypatch.setattr(Pool, "_busy", lambda _: [SimpleNamespace(ticket=True, has_had_its_time=waits.append)])
+    monkeypatch.setattr(Pool, "run", lambda pool, *_: pool._enforce_limits())
     for minutes in ("3", "240"):
         flags = ["--output_dir", "out", "--command_launcher", "slurm", "--slurm_gpus", "0", "--slurm_time", minutes]
         SlurmTask([], read_options("launch", None, flags))()

@@ -53,11 +53,14 @@ class Launcher:
         """Calls `run` once for each rung. A launcher that only hands the jobs on does one rung in each launch."""
         jobs = halving.first_jobs()
         while jobs:
-            errors = {end.job.id: end for end in map(JobEnd._make, self.run(jobs) or ()) if end.error}
+            reported = {end.job.id: end for end in map(JobEnd._make, self.run(jobs) or ())}
             if not self.waits:
                 say("Once these jobs have run, launch again: halving then decides which of them go on.")
                 return
-            ends = [errors.get(job.id, JobEnd(job)) for job in jobs]
+            if 0 < len(reported) < len(jobs):  # it was interrupted
+                yield from reported.values()
+                return
+            ends = [reported.get(job.id, JobEnd(job)) for job in jobs]
             jobs = [due for end in ends if not end.error for due in halving.jobs_after(end.job)]
             yield from ends
 

@@ -1,6 +1,7 @@
 """What we ask of sbatch: our options, the user's, and the environment that could override them."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +13,8 @@ from domainbed_drm.sweep.launchers.slurm_options import SlurmOptions
 _OUR_OPTIONS = {"array", "error", "job-name", "no-requeue", "nodes", "ntasks", "output", "signal", "time", "wait"}
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
 # Where sbatch's variable isn't SBATCH_ and the option's name.
-_VARIABLES = {"array": ["ARRAY_INX"], "time": ["TIMELIMIT"], "mem": ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"]}
+_VARIABLES = {"array": ["ARRAY_INX"], "time": ["TIMELIMIT"]}
+_VARIABLES |= {name: ["MEM_PER_NODE", "MEM_PER_CPU", "MEM_PER_GPU"] for name in ("mem", "mem-per-cpu", "mem-per-gpu")}
 _OF_AN_ALLOCATION = ("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "PMI_", "PMIX_", "CUDA_VISIBLE_DEVICES")
 _TO_REACH_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
@@ -29,12 +31,14 @@ def further_options(options: SlurmOptions) -> dict[str, Any]:
         further[name] = value if has_value else True
     # sbatch keeps only one --gres, so the GPUs join the user's.
     resources = list(filter(None, str(further.get("gres", os.environ.get("SBATCH_GRES", ""))).split(",")))
-    has_gpus = any(name in further or _variable_of(name) in os.environ for name in _GPU_OPTIONS)
-    has_gpus |= any(
-        resource.removeprefix("gres/").removeprefix("gres:").split(":")[0] == "gpu" for resource in resources
-    )
-    if options.slurm_gpus and not has_gpus:
-        resources.append(f"gpu:{options.slurm_gpus}")
+    gpus = [resource for resource in resources if re.match(r"(gres[/:])?gpu(:|$)", resource)]
+    is_asked_for = any(name in further for name in _GPU_OPTIONS)
+    if gpus and "gres" in further:
+        return further
+    resources = [resource for resource in resources if resource not in gpus]
+    if options.slurm_gpus and not is_asked_for:
+        kind = re.sub(r":\d+$", "", gpus[0]) if gpus else "gpu"  # the environment may give the type, but not the number
+        resources.append(f"{kind}:{options.slurm_gpus}")
     return further | ({"gres": ",".join(resources)} if resources else {})
 
 
@@ -66,7 +70,7 @@ def parameters(options: SlurmOptions, name: str, size: int, earlier: Sequence[st
 def submitting_environment(submitted: Mapping[str, Any]) -> Iterator[None]:
     """Tasks inherit an allocation's variables, and SBATCH_* override the script. submitit takes no environment."""
     names = {key.removeprefix("slurm_") for key, value in submitted.items() if value is not None}
-    names |= {*_OUR_OPTIONS, "open-mode", *submitted["slurm_additional_parameters"]}
+    names |= {*_OUR_OPTIONS, *_GPU_OPTIONS, "gres", "open-mode", *submitted["slurm_additional_parameters"]}
     dropped = {_variable_of(other) for name in names for other in _VARIABLES.get(name, [name])}
     if "SLURM_JOB_ID" in os.environ:
         dropped |= {name for name in os.environ if name.startswith(_OF_AN_ALLOCATION) and name not in _TO_REACH_SLURM}

@@ -11,7 +11,7 @@ from typing import Any
 from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import InputError, counted, import_extra, log
 from domainbed_drm.core.locks import claim
-from domainbed_drm.sweep.halving import Halving, cells_of
+from domainbed_drm.sweep.halving import Halving, cell_of, cells_of
 from domainbed_drm.sweep.jobs import Job
 from domainbed_drm.sweep.launchers.base import JobEnd, Launcher, refuse_live_classes
 from domainbed_drm.sweep.launchers.multi_gpu import refuse_numbered_device
@@ -95,7 +95,7 @@ class SlurmLauncher(Launcher):
             time.sleep(1)
         return len(tasks)
 
-    def _submit(self, queue: SlurmQueue, units: Sequence[Task], *, quietly: bool = False) -> list[Task]:
+    def _submit(self, queue: SlurmQueue, units: Sequence[Task], *, feeding: bool = False) -> list[Task]:
         """Returns the units for which Slurm has no room now."""
         with claim(queue.folder.with_name("submit.lock")):
             live = queue.live_tasks()
@@ -103,14 +103,16 @@ class SlurmLauncher(Launcher):
             new = [unit for unit in units if _is_new(unit, held)]
             groups = _chunks(new, self.options.slurm_runs_per_task // max(map(len, new), default=1) or 1)
             tasks = [[job for unit in group for job in unit] for group in groups]
-            earlier, size, sent = sorted({task.array for task in live}), self._array_limit(), 0
+            earlier, limit, sent = sorted({task.array for task in live}), self._array_limit(), 0
+            size = 1 if feeding else limit  # the queue was full a moment ago
             while size and (array := tasks[sent : sent + size]):
                 if number := self._submit_array(queue, array, earlier, sum(map(len, tasks[:sent]))):
                     earlier, sent = [number], sent + len(array)
+                    size = min(2 * size, limit) if feeding else size
                 else:
                     size = len(array) // 2
         taken = sum(map(len, units)) - sum(map(len, new))
-        if sent or not quietly:
+        if sent or not feeding:
             already = f"; {taken:,} were queued or running already" * bool(taken)
             say(f"Submitted {counted(sum(map(len, tasks[:sent])), 'job')} in {counted(sent, 'Slurm task')}{already}.")
         return [unit for group in groups[sent:] for unit in group]
@@ -149,7 +151,7 @@ class SlurmLauncher(Launcher):
             time.sleep(pause)
             pause = min(30, pause * 1.1)  # the controller is shared
             try:
-                left = self._submit(queue, left, quietly=True) if left else left
+                left = self._submit(queue, left, feeding=True) if left else left
                 held = queue.held_since().keys() | {job.id for unit in left for job in unit}
             except SlurmUnavailable as error:
                 log.warning("%s; still following", error)
@@ -161,9 +163,17 @@ class SlurmLauncher(Launcher):
                     yield JobEnd(job)
                 elif is_alive:
                     still_waiting.append(job)
+                elif self._is_held_up(job, jobs):
+                    yield JobEnd(job)
                 else:
                     yield JobEnd(job, job.folder.failure() or f"its Slurm task ended first; see {queue.folder}")
             waiting = still_waiting
+
+    def _is_held_up(self, job: Job, jobs: Sequence[Job]) -> bool:
+        """Whether it waits at a rung for a draw that failed."""
+        if not self.options.halving or job.folder.failure():
+            return False
+        return any(cell_of(other) == cell_of(job) and other.folder.failure() for other in jobs)
 
 
 def _is_new(unit: Task, held: Set[str]) -> bool:
