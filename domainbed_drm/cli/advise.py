@@ -13,7 +13,6 @@ from domainbed_drm.core.registry import dataset_info
 from domainbed_drm.core.spec import DATASET_HELP, RUN_OPTIONS
 from domainbed_drm.results.advice import advice, evidence_in
 from domainbed_drm.results.experiments import group_runs
-from domainbed_drm.results.intervals import FEWEST_TRIALS
 from domainbed_drm.results.loading import load_runs
 from domainbed_drm.sweep.launch import Launch
 from domainbed_drm.sweep.launchers.pooled import PoolOptions
@@ -28,7 +27,7 @@ def advise(argv: Sequence[str]) -> int:
     add = parser.add_argument
     add("--dataset", required=True, metavar="NAME", help=DATASET_HELP)
     add("--output_dir", type=PATH, default="advise_output", metavar="DIR", help="for the runs (default: advise_output)")
-    add("--n_trials", type=whole(FEWEST_TRIALS), default=5, help="default: 5")
+    add("--n_trials", type=whole(3), default=5, help="default: 5")
     add("--steps", type=whole(1), default=1001, help="default: 1,001")
     add(
         "--hparams",

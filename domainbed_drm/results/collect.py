@@ -18,10 +18,13 @@ from domainbed_drm.results.quoted import refuse_quoting
 from domainbed_drm.results.rendering import FOR_READING, LONG_FORM
 from domainbed_drm.results.report import Report, Request
 from domainbed_drm.results.selection import RULES
-from domainbed_drm.results.tables import NEED_DETAILS, TABLES, default_reports, refuse_unknown_rows
+from domainbed_drm.results.tables import NEED_DETAILS, TABLES, check_row_names, default_reports
+from domainbed_drm.results.tables.compare import check_baseline
 
 if TYPE_CHECKING:
     from domainbed_drm.results.plotting import Drawing
+
+_FIRST_BYTES = {"--report": b"<!doctype html>", "--pack": b"\xfd7zXZ"}
 
 
 def collect(
@@ -51,8 +54,10 @@ def collect(
     with recording_warnings() as warnings:
         details = bool(figures or report or table in NEED_DETAILS)
         experiments = group_runs(*load_runs(roots, details, metric, select_by), include_incomplete)
-        refuse_unknown_rows(experiments, request)
+        if report and (baseline, baseline_variant) != ("ERM", ""):  # a sweep without ERM still gets a report
+            check_baseline(experiments, request)
         reports = [TABLES[table](experiments, request)] if table else default_reports(experiments, request)
+        check_row_names(experiments, request, reports)
         text = render(reports, format)
     if pack:
         make_folder(Path(pack).parent)
@@ -70,6 +75,8 @@ def render(reports: Sequence[Report], format: str) -> str:
         log.warning("%s", warning)
     tables = [table for report in reports for table in report.tables]
     if format == "fragment":  # it has the notes only as comments
+        if not any(table.rows for table in tables):
+            raise InputError("--fragment has no table to write, since no cell can be computed")
         for text in dict.fromkeys(text for table in tables for text in table.notes):
             note("%s", text)
     if format in FOR_READING and tables:
@@ -92,6 +99,11 @@ def _check_outputs(
             if Path(file).resolve() in taken or Path(file).name == RESULTS:
                 raise InputError(f"{flag} {file} would overwrite an input or another output; choose another name")
             taken.add(Path(file).resolve())
+            if Path(file).is_file():
+                with open(file, "rb") as existing:
+                    start = existing.read(len(_FIRST_BYTES[flag]))
+                if start not in (b"", _FIRST_BYTES[flag]):
+                    raise InputError(f"{flag} {file} would overwrite a file of another kind; choose another name")
 
 
 def _figures(experiments: Sequence[Experiment], request: Request, folder: str | Path | None) -> list["Drawing"]:

@@ -31,6 +31,17 @@ _BY_FAMILY: dict[str, str] = {
     Family.ADAPTER: "a method that adapts the trained model to the unlabelled test inputs",
     Family.RUNS: "the models of all draws, taken together",
 }
+_ALGORITHMS = {
+    "ERM": "ordinary training on all training domains together",
+    "DRM": "one shared encoder, with a classifier for each training domain",
+    "DRM_Residual": "DRM whose classifiers are departures from one that all training domains share",
+    "IRM": "training with a penalty that asks one classifier to be the best in every domain",
+    "CORAL": "training with a penalty that makes the domains' features alike in mean and covariance",
+}
+
+
+def algorithms_in(rows: Sequence[Row]) -> dict[str, str]:
+    return {name: meaning for name, meaning in _ALGORITHMS.items() if any(r.experiment.algorithm == name for r in rows)}
 
 
 def meanings_in(rows: Sequence[Row]) -> dict[str, str]:

@@ -7,6 +7,10 @@ from domainbed_drm.results.escaping import escape_latex, one_line
 from domainbed_drm.results.layout import Piece, layout_of
 from domainbed_drm.results.report import Table
 
+# pdfLaTeX has no glyphs for them, and a fragment has no preamble in which to declare any.
+_NAMES = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
+_GREEK = {ord(letter): f"$\\{name}$" for letter, name in zip("αβγδεζηθικλμνξπρστφχψω", _NAMES.split(), strict=True)}
+
 
 def as_fragment(tables: Sequence[Table]) -> str:
     """A tabular for each, to `\\input` into the paper's own table. Its title and notes are comments."""
@@ -14,7 +18,7 @@ def as_fragment(tables: Sequence[Table]) -> str:
     for table in tables:
         comments = [f"% {one_line(text)}" for text in (table.title, *table.notes, *table.commands)]
         blocks.append("\n".join([*comments, *(_tabular(table) if table.rows else ())]))
-    return "\n\n".join(blocks)
+    return "\n\n".join(blocks).translate(_GREEK)
 
 
 def as_latex(tables: Sequence[Table]) -> str:

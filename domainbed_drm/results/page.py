@@ -1,6 +1,7 @@
 """`--report`: one HTML page that needs no other file, no script and no network, and that names no local path."""
 
 import base64
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,12 +12,13 @@ from domainbed_drm import __version__
 from domainbed_drm.core.errors import InputError, counted, note
 from domainbed_drm.core.identity import describe_setting
 from domainbed_drm.core.metrics import ACCURACY
+from domainbed_drm.core.registry import METRICS
 from domainbed_drm.results.experiments import Experiment, by_dataset
 from domainbed_drm.results.findings import Findings, findings_on
 from domainbed_drm.results.plotting import Drawing
 from domainbed_drm.results.rendering import render_template
 from domainbed_drm.results.report import Report, Request, Table
-from domainbed_drm.results.rows import name_of
+from domainbed_drm.results.rows import all_rows, name_of
 from domainbed_drm.results.tables import TABLES, default_reports
 
 RULES = {
@@ -81,6 +83,9 @@ def html_page(
     other_metrics: Mapping[str, Sequence[Experiment]] | None = None,
 ) -> str:
     by_metric = {experiments[0].yardstick.shown.name: experiments, **(other_metrics or {})}
+    with_cells = [rule for rule in request.rules if any(any(row.by_domain) for row in all_rows(experiments, rule))]
+    request = replace(request, rules=with_cells or request.rules)
+    figures = [figure for figure in figures if _rule_of(figure) in ("", *request.rules)]
     sections, reports = [_findings(by_metric, request)], []
     for name in _SECTIONS:
         try:
@@ -98,7 +103,8 @@ def html_page(
     sections += [_Section("Warnings", views=[_View(facts=facts or ["None."])]), _provenance(experiments, inputs)]
     title = "Results on " + ", ".join(dict.fromkeys(experiment.dataset for experiment in experiments))
     rules = {rule: RULES[rule] for rule in request.rules}
-    return render_template("page.html", title=title, sections=sections, rules=rules, metrics=list(by_metric))
+    metrics = {name: METRICS[name].__doc__ if name in METRICS.builtins else "" for name in by_metric}
+    return render_template("page.html", title=title, sections=sections, rules=rules, metrics=metrics)
 
 
 def _findings(by_metric: Mapping[str, Sequence[Experiment]], request: Request) -> _Section:
@@ -136,16 +142,21 @@ def _only_for(by_metric: Mapping[str, object]) -> str:
     return f"This section always shows {next(iter(by_metric))}." * (len(by_metric) > 1)
 
 
+def _rule_of(figure: Drawing) -> str:
+    return next((rule for rule in RULES if figure.name.endswith(rule)), "")
+
+
 def _view_of(figure: Drawing) -> _View:
-    rule = next((rule for rule in RULES if figure.name.endswith(rule)), "")
-    return _View(rule, figures=[(figure.caption, base64.b64encode(figure.image("png")).decode())])
+    return _View(_rule_of(figure), figures=[(figure.caption, base64.b64encode(figure.image("png")).decode())])
 
 
 def _without_folders(text: str, inputs: Sequence[Path]) -> str:
-    """A warning names its runs by the paths that the inputs were given with."""
+    """A warning names its runs by their paths, in which any folder may bear a user's name. The job's id is enough."""
     for root in sorted(inputs, key=lambda root: -len(str(root))):
         folder = root.parent if root.suffix == ".jsonl" else root
-        text = text.replace(str(folder), folder.name) if len(folder.parts) > 1 else text
+        start = rf"(?<![\w/]){re.escape(str(folder))}"
+        text = re.sub(rf"{start}/(?:[^/,;:]+/)*?(?=[0-9a-f]{{32}})", "", text)
+        text = re.sub(start if len(folder.parts) > 1 else rf"{start}(?=/)", "…", text)
     return text
 
 
@@ -155,7 +166,7 @@ def _provenance(experiments: Sequence[Experiment], inputs: Sequence[Path]) -> _S
         parts = [f"{name} {version}" for name, version in (last.get("versions") or {}).items()]
         parts += [f"plugin {name} {str(digest)[:12]}" for name, digest in (last.get("plugins") or {}).items()]
         software[", ".join(parts) or "DomainBed, which records no version"] += 1
-    facts = [f"Built by domainbed_drm {__version__} from {', '.join(root.name or '.' for root in inputs)}."]
+    facts = [f"Built by domainbed_drm {__version__} from {counted(len(inputs), 'input')}."]
     facts += [f"{counted(count, 'run')} made with {what}." for what, count in software.items()]
     table = Table("Runs in the tables", ["Dataset", "Algorithm", "Runs", "Draws", "Trials", "Setting"], [], [])
     for e in experiments:

@@ -105,6 +105,7 @@ class Report:
     notes: list[str] = field(default_factory=list)  # what the long form has no place for
     warnings: list[str] = field(default_factory=list)
     request: Request = field(default_factory=Request)
+    given_names: set[str] = field(default_factory=set)  # of the quoted and theoretical rows
 
     def add_line(self, rule: str, row: Row, **values: object) -> None:
         e = row.experiment
@@ -149,7 +150,8 @@ class Report:
         marks = []
         if cells:
             marks += [f"{TRANSDUCTIVE_MARK} {row.of.transductive_note}" for row in rows if row.of.is_marked]
-            if names := dict.fromkeys(row.of.variant for row in rows if row.of.described.recommended):
+            recommended = [row.of for row in rows if row.of.described.recommended]
+            if names := dict.fromkeys(self.request.title_of(row, row.variant) for row in recommended):
                 marks.append(
                     f"Where unlabelled test inputs are at hand, the recommended variant is {', '.join(names)}."
                 )
@@ -171,7 +173,10 @@ class Report:
         """In a `ranked` table the rows compete, and the transductive ones stand apart."""
         rows = sorted(self.request.in_order(rows), key=lambda row: ranked and row.of.is_marked)
         yardstick = rows[0].of.experiment.yardstick if rows else Yardstick()
-        grid = [[self.request.title_of(row.of, row.title), *row.entries] for row in rows] + list(given)
+        self.given_names.update(str(name) for name, *_ in given)
+        given = [row for row in given if not self.request.rows or row[0] in self.request.rows]
+        grid = [[self.request.title_of(row.of, row.title), *row.entries] for row in rows]
+        grid += [[self.request.renamed.get(str(name), name), *entries] for name, *entries in given]
         table = Table(title, headers, grid, yardstick.notes(), decimals=yardstick.decimals, of=[row.of for row in rows])
         if ranked:
             table.groups = [Group(row.of.is_marked) for row in rows] + [Group.GIVEN] * len(given)

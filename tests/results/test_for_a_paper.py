@@ -5,11 +5,16 @@ import lzma
 import re
 import shutil
 import subprocess
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from browser import in_a_browser
+from domainbed_drm.results.experiments import group_runs
+from domainbed_drm.results.findings import findings_on
+from domainbed_drm.results.loading import load_runs
+from domainbed_drm.results.report import Request
 from helpers import TINY, make_images, unavailable
 from made_up_runs import write_run
 
@@ -66,14 +71,56 @@ def test_rows_are_chosen_ordered_and_renamed(cli, refused):
     flags = ["--rows", "DRM (pem-batch)", "IRM", "ERM", "--rename", "DRM (pem-batch)", "Ours & co"]
     assert re.findall(r"^(.*?)  +\d+\.\d", cli(*USUAL, *flags).out, re.M) == ["IRM", "ERM", "Ours & co *"]
     assert r"Ours \& co" in cli(*USUAL, *flags, "--fragment").out
+    assert "of its own" in refused(*USUAL, "--rename", "ERM", "Same", "--rename", "IRM", "Same")
+    assert "none of the rows" in refused(*USUAL, "--table", "selectors", "--rows", "ERM")
     assert "Did you mean IRM" in refused(*USUAL, "--rows", "IRMM")
     assert "lists every row" in refused(*USUAL, *flags, "--format", "csv")
 
 
-def test_a_fragment_goes_into_a_paper(cli):
+def test_quoted_rows_are_chosen_like_any_other(cli):
+    write_run([0], [(0.5, 0.5)], dataset="ColoredMNIST", domains=("+90%", "+80%", "-90%"), root="colored")
+    flags = ["--input_dir", "colored", "--selection", "training_domain", "--quoted", "--rows", "ERM", "IRM (quoted)"]
+    text = cli("collect_results", *flags, "--rename", "IRM (quoted)", "Theirs").out
+    assert re.findall(r"^(.*?)  +\d+\.\d", text, re.M) == ["ERM", "Theirs"]
+
+
+def test_the_summary_names_a_winner_in_each_group(cli):
+    assert re.search(r"ERM does best, with 46.0; .* DRM \(pem-batch\) does best", cli(*USUAL, "--table", "summary").out)
+
+
+def findings(**request):
+    experiments = group_runs(*load_runs(["sweep"]), include_incomplete=False)
+    return findings_on(experiments, "training_domain", Request(**request))
+
+
+def test_findings_rest_on_the_trials_that_all_rows_share():
+    for domain in range(3):
+        write_run([domain], [(0.9, 1.0)], algorithm="IRM", trial_seed=3)  # which would put IRM ahead, at 55
+    found = findings()
+    assert "ERM does best" in found.sentences[0] and any("the 3 trials that every row" in c for c in found.caveats)
+
+
+def test_findings_call_a_tie_a_tie_and_pair_rows_as_compare_does(cli, refused):
+    for trial, domain in product(range(3), range(3)):
+        scores = {"": (0.9, 0.4601), "pem-batch": (0.9, 0.85)}
+        write_run(
+            [domain],
+            [scores],
+            algorithm="Other",
+            trial_seed=trial,
+            extra={"format_version": 2, "variant_info": [BY_BATCH]},
+        )
+    plain, transductive = findings(baseline="DRM").sentences
+    assert "Other ties with ERM" in plain and "5.0 points better than DRM (pem-batch)" in transductive
+    assert "from DRM (pem-batch) *," in findings(baseline="DRM", baseline_variant="pem-batch").caption
+    assert "no runs of DRN" in refused(*USUAL, "--baseline", "DRN", "--report", "report.html")
+
+
+def test_a_fragment_goes_into_a_paper(cli, refused):
+    assert "no cell" in refused(*COLLECT, "--fragment", "--selection", "leave_one_out")
     if not shutil.which("pdflatex"):
         unavailable("pdflatex isn't installed")
-    fragment = cli(*COLLECT, "--fragment").out
+    fragment = cli(*COLLECT, "--fragment", "--rename", "IRM", "IRM, λ = 1").out
     assert fragment.count(r"\begin{tabular}") == 1 and "training-domain" in fragment
     Path("table.tex").write_text(fragment)
     Path("paper.tex").write_text(
@@ -103,13 +150,13 @@ def test_reports_and_packs_name_no_local_path(cli, here):
     make_images(home / "photos", count=5)
     (home / "mine.py").write_text("")
     flags = ["--datasets", f"folder:{home}/photos", "--plugin", home / "mine.py"]
-    flags += ["--output_dir", home / "out", "--data_dir", home, "--cache_dir", home / "cache"]
+    flags += ["--output_dir", home / "out", "--data_dir", home, "--cache_dir", "cache"]
     flags += ["--hparams", json.dumps({"backbone": "mlp", "image_size": 16}), "--algorithms", "ERM"]
     cli("sweep", "launch", *TINY[2:], *here, *flags)
     (next((home / "out").glob("*/done"))).unlink()  # so that a warning names it
     assert "a-user" in next((home / "out").glob("*/results.jsonl")).read_text()
     flags = ["collect_results", "--selection", "oracle", "--input_dir"]
-    table = cli(*flags, home / "out", "--report", "report.html", "--pack", "out.pack").out
+    table = cli(*flags, home.parent, "--report", "report.html", "--pack", "out.pack").out
     for text in (Path("report.html").read_text(), lzma.decompress(Path("out.pack").read_bytes()).decode()):
         assert "photos" in text and "a-user" not in text and str(Path.cwd()) not in text
     assert cli(*flags, "out.pack").out == table

@@ -89,6 +89,9 @@ def test_an_output_never_replaces_an_input(cli, refused, sweep):
     assert "would overwrite" in refused(*ORACLE, "whole", "--report", "whole")
     assert "would overwrite" in refused(*ORACLE, "sweep", "--pack", sweep / "results.jsonl")
     assert "would overwrite" in refused(*ORACLE, "sweep", "--pack", "same", "--report", "same")
+    Path("paper.tex").write_text("mine")
+    assert all("another kind" in refused(*ORACLE, "sweep", flag, "paper.tex") for flag in ("--pack", "--report"))
+    cli(*ORACLE, "sweep", "--pack", "whole")
     assert "is a folder" in refused(*ORACLE, "sweep", "--pack", ".")
     assert "not a folder" in refused(*ORACLE, "sweep", "--figures", "whole")
 
@@ -139,7 +142,7 @@ def test_the_report_in_a_browser(cli, sweep):
     }""")
     assert seen["title"] == f"Results on {DATASET}" and not seen["injected"]
     assert seen["sections"][0] == "Findings" and seen["sections"][-3:] == ["Figures", "Warnings", "Provenance"]
-    assert seen["targets"] == ["H2"] * 11
+    assert seen["targets"] == ["H2"] * 10
     assert {ALGORITHM, "40.0"} <= {cell.strip() for cell in seen["cells"]}
     assert any("left out 1 incomplete run" in item for item in seen["items"])
     assert len(seen["images"]) == 8 and min(seen["images"]) > 500

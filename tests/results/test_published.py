@@ -90,5 +90,5 @@ def test_the_table_of_the_cnn_is_that_of_its_pack(built):
 def test_the_headline_is_that_of_its_table():
     text = (ROOT / "README.md").read_text("utf-8")
     averages = dict(re.findall(r"^\| (\S+(?: \(\S+\))?).*?([\d.]+)\W*$", text, re.M))
-    claimed = re.search(r"our DRM scores ([\d.]+)%.*?scores ([\d.]+)%", text, re.S).groups()
+    claimed = re.search(r"`mix` averages ([\d.]+)%.*?averages ([\d.]+)%", text, re.S).groups()
     assert claimed == (averages["DRM_Residual (mix)"], averages["ERM"])

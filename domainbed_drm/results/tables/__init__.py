@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from domainbed_drm.core.errors import unknown
+from domainbed_drm.core.errors import InputError, unknown
 from domainbed_drm.results.experiments import Experiment
 from domainbed_drm.results.report import Report, Request
 from domainbed_drm.results.rows import Row
@@ -23,11 +23,17 @@ TABLES: dict[str, Callable[[Sequence[Experiment], Request], Report]] = {
 NEED_DETAILS = ("mixture", "complexity", "hparams")
 
 
-def refuse_unknown_rows(experiments: Sequence[Experiment], request: Request) -> None:
+def check_row_names(experiments: Sequence[Experiment], request: Request, reports: Sequence[Report]) -> None:
     rows = [Row(experiment, variant, []) for experiment in experiments for variant in experiment.described]
+    given = sorted({name for report in reports for name in report.given_names})
     for name in (*request.rows, *request.renamed):
-        if not any(name in row.spellings for row in rows):
-            raise unknown("row", name, [row.name for row in rows])
+        if name not in given and not any(name in row.spellings for row in rows):
+            raise unknown("row", name, [*(row.name for row in rows), *given])
+    new_names = [name.strip() for name in request.renamed.values()]
+    if "" in new_names or len(set(new_names)) < len(new_names):
+        raise InputError("--rename needs a name of its own for each row")
+    if request.rows and not any(table.of for report in reports for table in report.tables):
+        raise InputError("this table has none of the rows that --rows names; without that flag, it shows those it has")
 
 
 def default_reports(experiments: Sequence[Experiment], request: Request) -> list[Report]:

@@ -22,7 +22,7 @@ _NOTE = (
 
 
 def compare(experiments: Sequence[Experiment], request: Request) -> Report:
-    _check_baseline(experiments, request)
+    check_baseline(experiments, request)
     report = Report(request=request, columns=(*ROW_COLUMNS, "baseline", "baseline_variant", "test_env", *_NUMBERS))
     for rule in request.rules:
         for group in by_dataset(experiments):
@@ -30,7 +30,7 @@ def compare(experiments: Sequence[Experiment], request: Request) -> Report:
     return report
 
 
-def _check_baseline(experiments: Sequence[Experiment], request: Request) -> None:
+def check_baseline(experiments: Sequence[Experiment], request: Request) -> None:
     baselines = [e for e in experiments if request.baseline in (e.algorithm, e.labelled_algorithm)]
     if not baselines:
         present = ", ".join(dict.fromkeys(name for e in experiments for name in (e.algorithm, e.labelled_algorithm)))
@@ -59,7 +59,7 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment], request
         warnings += _unlike(experiment, baseline)
         if baseline.label and experiment is not baseline:
             against_whom.append(f"{name_of(experiment)} is set against {name_of(baseline)}.")
-        for row, other in _pairs(experiment, baseline, rule, request.baseline_variant):
+        for row, other in paired_rows(experiment, baseline, rule, request.baseline_variant):
             test = differences_of(row, other, test_accuracy, request.interval)
             source = differences_of(row, other, partial(Selected.on_sources, part=OUT), request.interval)
             against = {"baseline": baseline.labelled_algorithm, "baseline_variant": other.variant}
@@ -99,7 +99,7 @@ def _unlike(experiment: Experiment, baseline: Experiment) -> list[str]:
     return [f"{experiment.name} differs from {name_of(baseline)} in {', '.join(differing)} too."] if differing else []
 
 
-def _pairs(experiment: Experiment, baseline: Experiment, rule: str, wanted: str) -> Iterator[tuple[Row, Row]]:
+def paired_rows(experiment: Experiment, baseline: Experiment, rule: str, wanted: str) -> Iterator[tuple[Row, Row]]:
     """Like with like, where the baseline has that variant too. A hook or an adapter meets the plain baseline."""
     theirs = {row.variant: row for row in rows_of(baseline, rule)}
     for row in rows_of(experiment, rule):

@@ -11,16 +11,14 @@ from domainbed_drm.results.report import AVERAGE, Report, Request, Shown, for_re
 from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, rows_of
 
 _NOTES = [
-    "Each variant is selected on its own validation accuracy; in auto-*, so is the variant.",
+    "A variant that the runs scored is selected on its own validation accuracy; in auto-*, so is the variant.",
     "-gN: soft weights at gamma = N. headN: that head alone, numbered in the order of the source domains.",
 ]
-
-
 _HALVED = "Halving kept the draws that the default table's variants needed. The others choose among those draws."
 
 
 def selectors(experiments: Sequence[Experiment], request: Request) -> Report:
-    with_variants = [experiment for experiment in experiments if experiment.variants != [""]]
+    with_variants = [e for e in experiments if any(name and not own.is_add_on for name, own in e.described.items())]
     if not with_variants:
         raise InputError("--table selectors needs finished runs of an algorithm with variants, such as DRM")
     report = Report(request=request)

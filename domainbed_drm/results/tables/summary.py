@@ -32,13 +32,12 @@ def summary(experiments: Sequence[Experiment], request: Request) -> Report:
 
 
 def _outcome(averages: Sequence[tuple[Row, float]], request: Request, yardstick: Yardstick) -> list[str]:
-    if not averages:
-        return []
-    best, its_average = (max if yardstick.shown.higher_is_better else min)(averages, key=lambda pair: pair[1])
-    sentence = f"{request.title_of(best)} does best, with {its_average:.{yardstick.decimals}f}"
-    for row, average in averages:
-        if row is not best and (row.experiment.algorithm, row.variant) == (request.baseline, ""):
-            sentence += f" against {request.title_of(row)}'s {average:.{yardstick.decimals}f}"
-    if any(row.is_marked for row, _ in averages):
-        sentence += f"; rows marked {TRANSDUCTIVE_MARK} look at that domain's inputs, though never at its labels"
-    return [sentence + "."]
+    """Transductive rows don't compete with the others."""
+    clauses = []
+    for is_marked in (False, True):
+        if own := [(row, average) for row, average in averages if row.is_marked == is_marked]:
+            best, average = (max if yardstick.shown.higher_is_better else min)(own, key=lambda pair: pair[1])
+            title = request.title_of(best).removesuffix(f" {TRANSDUCTIVE_MARK}")
+            among = f"of the rows marked {TRANSDUCTIVE_MARK}, which see that domain's inputs but no label, " * is_marked
+            clauses.append(f"{among}{title} does best, with {average:.{yardstick.decimals}f}")
+    return [f"On average, {'; '.join(clauses)}."] if clauses else []
