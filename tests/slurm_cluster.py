@@ -38,15 +38,21 @@ PartitionName=main Nodes=localhost Default=YES State=UP
 
 
 # MaxSubmitJobs needs an accounting database. For jobs with this comment, the controller refuses as it would at 1.
+# It counts what it has accepted, since slurm.jobs may not list the newest job yet.
 SUBMIT_LIMIT = """
+local accepted = 0
 function slurm_job_submit(request)
   if request.comment ~= "one at a time" then return slurm.SUCCESS end
-  local is_full = request.array_inx ~= nil
+  local ended = 0
   for _, job in pairs(slurm.jobs) do
-    is_full = is_full or (job.comment == request.comment and job.job_state <= 1)
+    if job.comment == request.comment and job.job_state > 1 then ended = ended + 1 end
   end
-  if is_full then slurm.log_user("AssocMaxSubmitJobLimit") end
-  return is_full and slurm.ERROR or slurm.SUCCESS
+  if request.array_inx ~= nil or accepted > ended then
+    slurm.log_user("AssocMaxSubmitJobLimit")
+    return slurm.ERROR
+  end
+  accepted = accepted + 1
+  return slurm.SUCCESS
 end
 function slurm_job_modify() return slurm.SUCCESS end
 """

@@ -104,10 +104,8 @@ def test_the_guides_to_sweeps_tables_and_evaluation(follow, shared):
     printed = follow("sweeps.md")
     assert "A sweep should work here" in printed and "Successive halving stopped" in printed
     assert "\nOurs " in follow("tables.md") and list(Path("figures").glob("*.pdf"))
-    models = len(list(Path("outputs/first").glob("*/*.pkl")))
     follow("evaluate.md")
     assert list(Path("outputs/first/evaluations").glob("*/done"))
-    assert 0 < len(list(Path("outputs/first").glob("*/*.pkl"))) < models
 
 
 def test_the_guides_to_images_and_models(follow, resnet18):

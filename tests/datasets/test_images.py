@@ -65,7 +65,7 @@ def test_domains_get_domainbeds_indices_however_they_are_spelt(name, folders, ca
 @pytest.mark.parametrize(
     ("domains", "classes", "cause"),
     [
-        (["CALTECH", "LABELME", "SUN", "PASCAL"], ["train/dog", "full/dog"], "holds splits"),
+        (["CALTECH", "LABELME", "SUN", "PASCAL"], ["train", "full"], "holds splits"),
         (["CALTECH", "LABELME", "SUN", "Other"], ["a", "b"], "lacks VOC2007"),
         (["CALTECH", "LABELME", "SUN", "SUN09", "PASCAL"], ["a", "b"], "both name the domain SUN09"),
     ],

@@ -97,6 +97,7 @@ def test_a_requeue_and_a_cancel_lose_nothing(cli, slurm):
     wait_until(lambda: len({trace["pid"] for trace in traces(event="step")}) == 2)
 
     # A preemption's grace time begins with this. A task that ended now wouldn't be requeued.
+    running = slurm("squeue", "-h", "-r", "-t", "running", "-o", "%i").strip()
     slurm("scancel", "--signal=TERM", running)
     wait_until(lambda: any("Saved, and waiting" in log.read_text() for log in Path("out").glob(".sweep/slurm/*.out")))
     assert slurm("squeue", "-h", "-r", "-t", "running", "-o", "%i").strip() == running

@@ -132,7 +132,7 @@ def test_a_sweep_survives_real_kills():
     """Set KILLS for a longer trial, with every algorithm."""
     kills, chance = int(os.environ.get("KILLS", 4)), random.Random(0)
     hparams = EARLY | {"backbone": "mlp", "batch_size": 8, "irm_penalty_anneal_iters": 7}
-    algorithms = ON_ANY_BACKBONE if "KILLS" in os.environ else ["IRM", "GroupDRO", "Mixup", "CDANN", "DRM_Residual"]
+    algorithms = ON_ANY_BACKBONE if "KILLS" in os.environ else ["IRM", "VREx", "Mixup", "CDANN", "DRM_Residual"]
     flags = ["launch", "--datasets", "Debug28", "--algorithms", *algorithms, "--n_hparams", 1, "--n_trials", 1]
     flags += ["--steps", 13, "--checkpoint_freq", 3, "--hparams", json.dumps(hparams), "--single_test_envs"]
     flags += ["--save_interval", 0, "--skip_confirmation", "--workers", 1, "--retries", 100]

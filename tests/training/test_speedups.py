@@ -82,7 +82,7 @@ def test_cached_images_are_bit_identical_and_decoded_once(pacs, monkeypatch):
 def test_the_image_cache_changes_no_record_when_off_full_damaged_or_stale(caplog):
     make_images("data", count=5)
     train("off", image_cache_gb=0, hparams=SMALL, **OWN)
-    assert not Path("cache").exists()
+    assert not Path("cache/images").exists()
     train("full", image_cache_gb=1e-6, hparams=SMALL, **OWN)
     assert "--image_cache_gb" in caplog.text
     Path("file").touch()

@@ -64,10 +64,10 @@ class MultiGpuLauncher(PoolLauncher):
     def check(self) -> str:
         refuse_numbered_device(self.options.run.device)
         slots = self._slots()
-        if self.options.run.device == "cpu":
-            return f"on the CPU, as --device says, {len(slots)} at a time"
-        refuse_unusable(list(dict.fromkeys(slots)))
         at_once = f"up to {len(slots)}" if self.options.packs_by_memory else len(slots)
+        if self.options.run.device == "cpu":
+            return f"on the CPU, as --device says, {at_once} at a time"
+        refuse_unusable(list(dict.fromkeys(slots)))
         return f"on {counted(len(set(slots)), 'GPU')}, {at_once} at a time"
 
     def new_pool(self) -> Pool:
