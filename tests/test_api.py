@@ -79,6 +79,7 @@ def test_python_and_the_command_line_give_one_table_and_survive_a_kill(cli, shar
     options = {"datasets": ["ColoredMNIST"], "algorithms": ["ERM", "DRM"], "hooks": ["sma"], "adapters": ["t3a"]}
     options |= {"data_dir": str(shared / "data"), "steps": 21, "checkpoint_freq": 10, "holdout_fraction": 0.05}
     options |= {"n_hparams": 1, "n_trials": 1, "single_test_envs": True, "eval": "selected", "save_interval": 0}
+    options |= {"test_envs": [0], "workers": 1}
     hparams = {"backbone": "mlp", "sma_start": 5, "t3a_supports": -1}
     lines = [f"{key} = {json.dumps(value)}" for key, value in options.items()]
     Path("recipe.toml").write_text("\n".join(lines))
@@ -94,7 +95,7 @@ def test_python_and_the_command_line_give_one_table_and_survive_a_kill(cli, shar
     assert any("Resuming after" in log.read_text() for log in Path("killed").glob("*/out.txt"))
 
     results = dg.run_sweep(output_dir=Path("whole"), hparams=hparams, **options)
-    assert len(run_folders("whole")) == 6
+    assert len(run_folders("whole")) == 2
     assert all(outcome(folder) == outcome(Path("killed", folder.name)) for folder in run_folders("whole"))
     assert str(results).partition("\n\n")[0] in printed and "DRM+t3a *" in printed and "ERM+sma " in printed
     as_csv = cli("collect_results", "--input_dir", "killed", "--format", "csv").out

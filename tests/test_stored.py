@@ -36,8 +36,8 @@ def test_a_model_of_version_1_predicts_as_it_did(selector, logit):
     assert model.predict(torch.tensor([[1.0, -0.5]]))[0, 1].item() == pytest.approx(logit, abs=1e-5)
 
 
-def test_every_algorithm_gives_the_ids_and_numbers_of_the_first_release(cli):
-    cli("sweep", "launch", "--recipe", STORED / "every_algorithm.toml", "--skip_model_save")
+def test_every_algorithm_gives_the_ids_and_numbers_of_the_first_release(cli, here):
+    cli("sweep", "launch", "--recipe", STORED / "every_algorithm.toml", "--skip_model_save", *here)
     released = {Path(run.path).name: run.records for run in read_pack(STORED / "every_algorithm.pack")}
     assert sorted(released) == [folder.name for folder in run_folders("every")] and len(released) == 42
     for job_id, expected in released.items():
