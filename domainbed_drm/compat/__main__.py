@@ -11,6 +11,9 @@ from domainbed_drm.core.errors import unknown
 
 SCRIPTS = ("train", "sweep", "collect_results")
 
+# If the garbage collector takes a script's data loaders, it waits 5 s for each of their dozens of workers.
+_kept_until_exit: list[dict[str, object]] = []
+
 
 def _run_script(argv: Sequence[str]) -> int:
     parser = Parser("python -m domainbed_drm.compat", __doc__)
@@ -24,7 +27,11 @@ def _run_script(argv: Sequence[str]) -> int:
     install(ours.plugin)
     sys.argv = [ours.script, *(["--help"] if asks_script_for_help else theirs)]
     with redirect_stderr(sys.stderr):  # the script sends it to standard output, where our errors don't belong
-        runpy.run_module(f"domainbed.scripts.{ours.script}", run_name="__main__", alter_sys=True)
+        try:
+            variables = runpy.run_module(f"domainbed.scripts.{ours.script}", run_name="__main__", alter_sys=True)
+        except SystemExit as ending:  # its help, a flag that it doesn't know, or a declined launch
+            return int(ending.code or 0)
+    _kept_until_exit.append(variables)
     return 0
 
 

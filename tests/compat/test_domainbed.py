@@ -20,6 +20,23 @@ def test_without_a_clone_a_message_says_what_to_do(refused, monkeypatch):
     assert "PYTHONPATH" in refused("train", "--algorithm", "domainbed:NotYetLoaded")
 
 
+def test_its_script_keeps_its_variables_and_its_exit_status():
+    Path("domainbed/scripts").mkdir(parents=True)
+    script = "import argparse, sys, weakref\nloader = argparse.ArgumentParser()\nloader.parse_args()\n"
+    Path("domainbed/scripts/train.py").write_text(script + "sys.loader = weakref.ref(loader)")
+    program = """
+import gc, sys
+import domainbed_drm.compat.__main__ as command
+command.install = lambda plugins: None
+statuses = [command.main(["train", *flags]) for flags in (["--help"], ["--unknown"], [])]
+gc.collect()
+print(statuses, sys.loader() is not None)
+"""
+    Path("program.py").write_text(program)
+    result = finish(spawn("program"))
+    assert result.out.endswith("[0, 2, 0] True\n") and "plugin" not in result.err
+
+
 @needs_clone
 def test_its_collector_prints_our_numbers_for_our_sweep(cli, clone):
     flags = ["--algorithms", "ERM", "DRM", "--n_hparams", 3, "--n_trials", 2, "--steps", 5, "--checkpoint_freq", 2]
@@ -33,7 +50,8 @@ def test_its_collector_prints_our_numbers_for_our_sweep(cli, clone):
             if re.match(r"ERM|DRM(?! \((pem-batch|mix))", line)
         ]
 
-    assert numbers(ours) == numbers(theirs) and len(numbers(ours)) == 12
+    theirs = re.sub(r"-+ Averages.*?(\n\n|\Z)", "", theirs, flags=re.S)  # we print none for one dataset
+    assert numbers(ours) == numbers(theirs) and len(numbers(ours)) == 6
 
 
 @needs_clone
@@ -83,8 +101,10 @@ assert hparams_registry.default_hparams("ERM", "ColoredDigits")["lr"] == 1e-3
 """
     Path("script.py").write_text(program)
     assert json.loads(finish(spawn("script")).out) == [
+        "MIRO",
         "DRM",
         "DRM_CORAL",
+        "DRM_MIRO",
         "DRM_Separate",
         "DRM_Pooled",
         "DRM_Residual",
