@@ -30,7 +30,9 @@ def _run_script(argv: Sequence[str]) -> int:
         try:
             variables = runpy.run_module(f"domainbed.scripts.{ours.script}", run_name="__main__", alter_sys=True)
         except SystemExit as ending:  # its help, a flag that it doesn't know, or a declined launch
-            return int(ending.code or 0)
+            if not isinstance(ending.code, int):
+                raise  # the scripts end with a number, so this is a plugin's
+            return ending.code
     _kept_until_exit.append(variables)
     return 0
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from domainbed_drm.compat import __main__ as command
 from domainbed_drm.core.search import random_hparams
 from helpers import MLP, ROOT, TINY, StopAt, finish, outcome, records, run_folders, spawn, train
 
@@ -35,6 +36,14 @@ print(statuses, sys.loader() is not None)
     Path("program.py").write_text(program)
     result = finish(spawn("program"))
     assert result.out.endswith("[0, 2, 0] True\n") and "plugin" not in result.err
+
+
+def test_an_exit_with_words_inside_its_script_gives_one_message(monkeypatch, capfd):
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(command, "install", lambda plugins: None)
+    monkeypatch.setattr(command.runpy, "run_module", lambda *args, **options: sys.exit("no data"))
+    assert command.main(["train"]) == 1
+    assert "sys.exit('no data')" in capfd.readouterr().err
 
 
 @needs_clone
