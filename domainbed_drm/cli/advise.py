@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from domainbed_drm.cli.parsing import Parser
-from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.catalogue import DatasetInfo
+from domainbed_drm.core.errors import InputError, counted
 from domainbed_drm.core.options import JSON, PATH, options_of, whole
 from domainbed_drm.core.plugins import load_plugins
 from domainbed_drm.core.registry import dataset_info
 from domainbed_drm.core.spec import DATASET_HELP, RUN_OPTIONS
+from domainbed_drm.core.variants import MOST_LOGITS
 from domainbed_drm.results.advice import advice, evidence_in
 from domainbed_drm.results.experiments import group_runs
 from domainbed_drm.results.loading import load_runs
@@ -32,7 +34,7 @@ def advise(argv: Sequence[str]) -> int:
     add(
         "--hparams",
         type=JSON,
-        help="by default an MLP for tables and small images, and a frozen ResNet-18 for large ones",
+        help="by default an MLP for tables and the built-in digits, and a frozen ResNet-18 for other images",
     )
     parser.add_run_options(*_PASSED_ON)
     parser.add_options({"workers": options_of(PoolOptions)["workers"]})
@@ -40,8 +42,7 @@ def advise(argv: Sequence[str]) -> int:
     load_plugins(given["plugin"] or ())
     reference, hparams = given.pop("dataset"), given.pop("hparams") or {}
     info = dataset_info(reference, given["dataset_options"])
-    if len(info.domains) < 3:
-        raise InputError(f"DRM needs two source domains beside the held-out one, and {info.name} has two in all")
+    _refuse_without_mixture(info)
     if not hparams.keys() & {"backbone", "resnet18", "resnet50_augmix"}:
         hparams = ({"backbone": "mlp"} if info.small_images else FROZEN) | hparams
 
@@ -56,18 +57,28 @@ def advise(argv: Sequence[str]) -> int:
     return 0
 
 
+def _refuse_without_mixture(info: DatasetInfo) -> None:
+    sources = len(info.domains) - 1
+    if sources < 2:
+        in_all = counted(len(info.domains), "domain")
+        raise InputError(f"DRM needs two source domains beside the held-out one, and {info.name} has {in_all} in all")
+    if info.num_classes and sources * info.num_classes > MOST_LOGITS:
+        size = f"{sources:,} × {info.num_classes:,}"
+        raise InputError(f"a mixture's source domains × classes may be {MOST_LOGITS:,}, and {info.name} has {size}")
+
+
 def _next_commands(reference: str, hparams: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, str]:
-    shared = ["--hparams", json.dumps(hparams)]
+    shared = ["--hparams", json.dumps(hparams), "--steps", str(given["steps"])]
     for name in _PASSED_ON:
         if given[name]:
             shared += RUN_OPTIONS[name].kind.words(f"--{name}", given[name])
     launch = ["domainbed_drm.sweep", "launch", "--datasets", reference, *shared, "--single_test_envs"]
     launch += ["--n_hparams", "10", "--output_dir", "outputs/search", "--algorithms", "ERM"]
-    again = ["domainbed_drm", "advise", "--dataset", reference, *shared, "--steps", str(given["steps"])]
-    again += ["--output_dir", given["output_dir"], "--n_trials", str(3 * given["n_trials"])]
+    again = ["domainbed_drm", "advise", "--dataset", reference, *shared, "--output_dir", given["output_dir"]]
     commands = {
         "yes": [*launch, "DRM_Residual"],
         "no": [*launch, "--hooks", "sma", "--adapters", "t3a"],
-        "unclear": again,
+        "unclear": [*again, "--n_trials", str(3 * given["n_trials"])],
+        "diverged": [*launch, "DRM_Residual"],
     }
     return {verdict: shlex.join(["python", "-m", *words]) for verdict, words in commands.items()}

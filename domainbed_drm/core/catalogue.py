@@ -59,6 +59,7 @@ class DatasetInfo:
     terms: str = ""
     official: OfficialMetric | None = None
     understanding: str = ""  # how the user's own data was read, in words
+    num_classes: int | None = None  # where it is known before the data is loaded
 
     def __post_init__(self) -> None:
         if len(self.domains) > MAX_DOMAINS:

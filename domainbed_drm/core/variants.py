@@ -11,6 +11,7 @@ SCOPES = ("sample", "batch")
 UNIFORM = "uniform"
 AUTO = "auto"
 LOW_R2 = 0.5  # below it, a mixture leaves most of what sets a target apart unexplained
+MOST_LOGITS = 4096  # heads × classes, for a mixture; its fit's memory grows with the square, and its time with the cube
 
 
 class Family(StrEnum):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from domainbed_drm.core.errors import InputError, abridged
-from domainbed_drm.core.variants import LOW_R2, Family
+from domainbed_drm.core.variants import LOW_R2, MOST_LOGITS, Family
 from domainbed_drm.results.cells import Difference, test_accuracy
 from domainbed_drm.results.escaping import one_line
 from domainbed_drm.results.experiments import Experiment
@@ -31,12 +31,14 @@ class Evidence(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        return _verdict_on(self.average)
+        return "diverged" if self.average.diverged else _verdict_on(self.average)
 
 
 def evidence_in(erm: Experiment, drm: Experiment) -> Evidence:
     baseline = rows_of(erm, _RULE)[0]
-    mixed = next(row for row in mixture_rows(rows_of(drm, _RULE)) if row.described.recommended)
+    mixed = next((row for row in mixture_rows(rows_of(drm, _RULE)) if row.described.recommended), None)
+    if mixed is None:
+        raise InputError(f"the runs scored no mixture: its source domains × classes may be {MOST_LOGITS:,} at most")
     *gains, average = differences_of(mixed, baseline, test_accuracy)
     pooled = next(row for row in rows_of(drm, _RULE) if row.described.family == Family.ENSEMBLE)
     # On its own source a mixture is that source's head.
@@ -55,29 +57,35 @@ def evidence_in(erm: Experiment, drm: Experiment) -> Evidence:
 def advice(dataset: str, evidence: Evidence, commands: Mapping[str, str]) -> str:
     """`commands` has the sweep to run next, by verdict."""
     answers = {
-        "yes": "Yes. It gains {} points over ERM, averaged over the held-out domains.",
-        "no": f"No. It gains {{}} points over ERM, where {WORTHWHILE:g} would be worth having.",
-        "unclear": "Unclear. It gains {} points over ERM, which may or may not be worth having.",
+        "yes": "Yes. It differs from ERM by {} points, averaged over the held-out domains.",
+        "no": f"No. It differs from ERM by {{}} points, where a gain of {WORTHWHILE:g} would be worth having.",
+        "unclear": f"Unclear. It differs from ERM by {{}} points, so it may or may not gain {WORTHWHILE:g}.",
+        "diverged": "Unclear. It differs from ERM by {} points, but a loss diverged.",
     }
     next_steps = {
         "yes": "confirm it with a search of hyperparameters, and deploy with predict --adapt_to",
         "no": "stay with ERM, and try weight averaging and test-time templates",
         "unclear": "run more trials",
+        "diverged": "search the hyperparameters, with any lr of your own taken out of --hparams",
     }
     differently = {"yes": "Yes", "no": "Little or not at all", "unclear": "Perhaps"}
-    if evidence.average.diverged:
-        answers["unclear"] = "Unclear. It gains {} points over ERM, but a loss diverged; try a lower lr in --hparams."
     own = evidence.own_head_gain
     rows = [[one_line(domain), _points(gain), f"{evidence.r2[domain]:.2f}"] for domain, gain in evidence.gains.items()]
     poor = [one_line(domain) for domain, r2 in evidence.r2.items() if r2 < LOW_R2]
-    fit = f"It fits poorly (below {LOW_R2}) for {abridged(poor, 8)}." if poor else "It fits every domain well."
+    fit = "It fits every domain well."
+    if poor:
+        fit = (
+            f"It is low (below {LOW_R2}) for {abridged(poor, 8)}. Such a domain is unlike any mixture of the others, "
+            "or just like all of them together."
+        )
     paragraphs = [
         f"Will DRM help on {one_line(dataset)}? " + answers[evidence.verdict].format(_points(evidence.average)),
         f"Do the domains label alike inputs differently? {differently[_verdict_on(own)]}: on its "
-        f"own domain, a domain's own classifier gains {_points(own)} points over one that all domains share.",
+        f"own domain, a domain's own classifier gains {_points(own)} points over one that all domains share. A class "
+        "that is more common in one domain counts toward this too.",
         tabulate(rows, ["Held-out domain", "Gain over ERM", "Fit (R2)"], disable_numparse=True),
         "The gain is that of DRM_Residual with mix, which fits a mixture of the other domains to the held-out domain's "
-        f"unlabelled inputs. The fit says how much of that domain the mixture explains, from 0 to 1. {fit}",
+        f"unlabelled inputs. The fit says how much of what sets it apart the mixture explains, from 0 to 1. {fit}",
         f"Brackets are 95% t intervals over {own.n_trials} trials. The runs were short, and had no search of "
         "hyperparameters.",
         f"Next, {next_steps[evidence.verdict]}:",

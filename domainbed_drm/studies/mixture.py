@@ -42,6 +42,11 @@ SWEEPS = [
         [Case(agreement=SOURCE_AGREEMENT, class_share=share) for share in (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)],
     ),
     (
+        "Class frequencies shift, and the colour too",
+        "class_share",
+        [Case(class_share=share) for share in (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)],
+    ),
+    (
         "The shape's rule shifts, not the colour's",
         "shape_agreement",
         [Case(agreement=SOURCE_AGREEMENT, shape_agreement=share) for share in (0.75, 0.65, 0.55, 0.45, 0.35, 0.25)],
@@ -92,7 +97,8 @@ def measure_case(case: Case, erm: ERM, drm: DRM_Residual) -> list[float]:
     unlabelled, _ = sample(case.unlabelled, case.agreement, case.class_share, case.shape_agreement)
     rule = drm.infer_split([drm.head_logits(unlabelled).transpose(0, 1)], None)
     heads = drm.head_logits(x)
-    logits = [erm.predict(x), heads.mean(dim=0), *rule.variants(heads.transpose(0, 1)).values()]
+    mixed = rule.variants(heads.transpose(0, 1))
+    logits = [erm.predict(x), heads.mean(dim=0), mixed["mix"], mixed["mix-full"]]
     return [*(100 * (own.argmax(dim=1) == y).float().mean().item() for own in logits), rule.diagnostics["mix_r2"]]
 
 

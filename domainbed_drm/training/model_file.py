@@ -113,7 +113,9 @@ def read_model_file(path: str | os.PathLike[str]) -> dict[str, Any]:
 def _file_in(folder: Path) -> Path:
     last, best = folder / "model.pkl", folder / "model_best.pkl"
     if last.exists() and best.exists():
-        log.warning("%s is the last step's model. The one that source validation selects is %s", last, best)
+        for_mix = folder / "model_best+mix.pkl"
+        selected = f"{best}, or {for_mix} for adapting" if for_mix.exists() else best
+        log.warning("%s is the last step's model. The one that source validation selects is %s", last, selected)
     return best if best.exists() and not last.exists() else last  # sweep trim may have removed either
 
 

@@ -48,10 +48,8 @@ def by_the_formulas(sources, target):
     m = np.array([products(z).mean(0) for z in zs])
     noise = np.mean([products(z).var(0).sum() / len(z) for z in zs])
     d = products(joined(target)).mean(0) - m.mean(0)
-    U, s, Vt = (
-        part[..., :-1] if i < 2 else part[:-1]
-        for i, part in enumerate(np.linalg.svd((m - m.mean(0)).T, full_matrices=False))
-    )
+    U, s, Vt = np.linalg.svd((m - m.mean(0)).T, full_matrices=False)
+    U, s, Vt = U[:, :-1], s[:-1], Vt[:-1]
     return Vt.T @ (s / np.maximum(s**2 - noise, s**2 / 2) * (U.T @ d)), ((U.T @ d) ** 2).sum() / (d**2).sum()
 
 
@@ -104,7 +102,7 @@ CONSTANT = torch.full((10, 3, 4), 0.3).cumsum(2)
         ([SOURCE, CONSTANT * math.inf], OTHER, 0),
         ([CONSTANT * math.nan] * 2, CONSTANT * math.nan, 0),
     ],
-    ids=range(8),
+    ids=["identical", "all identical", "one", "constant", "zero", "nan target", "infinite source", "all nan"],
 )
 def test_where_nothing_tells_the_sources_apart_they_weigh_alike(sources, target, r2):
     fit = fitted(sources, target)
@@ -218,10 +216,13 @@ def test_predict_adapts_to_a_folder(cli, refused):
     )
 
 
-def test_the_best_model_for_the_mixture_is_the_one_that_the_table_scores(cli):
+def test_the_best_model_for_the_mixture_is_the_one_that_the_table_scores(cli, caplog):
     train("run", algorithm="DRM_Residual", save_best_model=True, **DIGITS)
     rows = cli("collect_results", "--input_dir", "run", "--selection", "training_domain", "--format", "csv").rows
     model, (x, y) = load_model("run/model_best+mix.pkl"), held_out_digits()
+    assert "model_best+mix.pkl for adapting" not in caplog.text
+    load_model("run")
+    assert "model_best+mix.pkl for adapting" in caplog.text
     model.adapt(x)
     accuracy = (model.predict(x).argmax(1) == y).float().mean().item()
     assert [float(row["mean"]) for row in rows if row["variant"] == "mix"] == pytest.approx([100 * accuracy], abs=0.1)
@@ -239,3 +240,5 @@ def test_a_subclass_that_changes_the_batch_and_a_model_past_the_limit_run_withou
     train("wide", algorithm="DRM", steps=1)
     assert "lacks a row" in caplog.text and "the limit is 3" in caplog.text
     assert "mix" not in records("doubled")[0]["variants"] | records("wide")[0]["variants"]
+    with pytest.raises(InputError, match="past the limit of 3"):
+        load_model("wide").adapt(torch.zeros(4, *SHAPE))

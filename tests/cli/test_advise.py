@@ -36,6 +36,7 @@ def test_the_answer_follows_what_is_measured(cli):
     assert steady.startswith("Will DRM help on Steady? No.") and "differently? Little or not at all" in steady
     assert float(re.search(r"^c +([+-][\d.]+) \[", shifting, re.M)[1]) > 20  # beyond both sources
     for text in (shifting, steady):
+        assert "--steps 101" in text.splitlines()[-1]
         assert cli("sweep", *shlex.split(text.splitlines()[-1])[3:], "--dry_run").out
 
 
@@ -52,9 +53,16 @@ def test_the_answer_follows_what_is_measured(cli):
 def test_a_gain_must_be_both_sure_and_worth_having(mean, interval, verdict):
     gain = Difference(mean, None, 5, interval=interval)
     assert Evidence(gain, {}, gain, {}).verdict == verdict
-    assert Evidence(gain, {}, replace(gain, diverged=True), {}).verdict == "unclear"
+    assert Evidence(gain, {}, replace(gain, diverged=True), {}).verdict == "diverged"
 
 
 def test_two_domains_are_too_few(refused):
     make_images("data")
     assert "two source domains" in refused("advise", "--dataset", "folder:data")
+
+
+def test_too_many_classes_are_refused_before_any_run(refused):
+    rows = [f"{label},{domain},1" for label in range(1000) for domain in "abcdef"]
+    Path("wide.csv").write_text("\n".join(["label,domain,x", *rows]))
+    assert "wide has 5 × 1,000" in refused("advise", "--dataset", "table:wide.csv")
+    assert not Path("advise_output").exists()

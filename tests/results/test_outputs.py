@@ -2,7 +2,6 @@
 
 import json
 import lzma
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -176,4 +175,5 @@ def test_the_mixture_table(cli, sweep):
         (DOMAINS[1], DOMAINS[0], -1, 0.5),
         (DOMAINS[1], DOMAINS[2], 2, 0.5),
     ]
-    assert re.search(r"\(mix\) \* +\+90% +- +-1.00 +2.00 +0.25 +90.0", cli(*ORACLE, "sweep", "--table", "mixture").out)
+    shown = " ".join(cli(*ORACLE, "sweep", "--table", "mixture").out.split())
+    assert "(mix) * +90% - -1.00 2.00 0.25 90.00" in shown

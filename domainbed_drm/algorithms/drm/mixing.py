@@ -12,10 +12,10 @@ from domainbed_drm.algorithms.drm.mixture import COMPONENTS, Fit, SourceMoments,
 from domainbed_drm.algorithms.drm.selectors import HeadLayout
 from domainbed_drm.algorithms.drm.weighting import combine
 from domainbed_drm.core.errors import InputError, counted, log, unknown
-from domainbed_drm.core.variants import LOW_R2
+from domainbed_drm.core.variants import LOW_R2, MOST_LOGITS
 
-MIXTURES = {"mix": False, "mix-full": True}  # and whether each takes the full shift
-MOST_LOGITS = 4096  # heads × classes; the fit's memory grows with its square, and its time with its cube
+FULL_SHIFT = "mix-full"
+MIXTURES = ("mix", FULL_SHIFT)
 FEWEST_SAMPLES = 64
 
 
@@ -35,8 +35,13 @@ class HeadMixer(nn.Module):
         self.is_on = width <= MOST_LOGITS
         if not self.is_on:
             log.warning("no mixture is scored: heads × classes is %d, and the limit is %d", width, MOST_LOGITS)
-        shapes = [(width,), (width, COMPONENTS), (layout.num_domains, (COMPONENTS + 1) ** 2), ()]
-        for name, shape in zip(SourceMoments._fields, shapes, strict=True):
+        shapes = {
+            "centre": (width,),
+            "whitening": (width, COMPONENTS),
+            "moments": (layout.num_domains, (COMPONENTS + 1) ** 2),
+            "noise": (),
+        }
+        for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.double))
         self.register_buffer("model_checksum", torch.tensor(0))
         self.register_buffer("fixed", None)
@@ -51,41 +56,42 @@ class HeadMixer(nn.Module):
         if source is None:
             fit = self._fit(logits)
         else:
-            own = torch.eye(self.layout.num_domains, dtype=torch.double, device=self.model_checksum.device)[source]
-            fit = Fit(own - 1 / len(own), 1.0)
-        weights = {name: fit.weights(full) for name, full in MIXTURES.items()}
+            known = torch.eye(self.layout.num_domains, dtype=torch.double, device=self.model_checksum.device)[source]
+            fit = Fit(known - 1 / len(known), 1.0)
+        by_variant = {name: fit.weights(full=name == FULL_SHIFT) for name in MIXTURES}
         diagnostics = {}
-        for name, own in weights.items():
+        for name, weights in by_variant.items():
             diagnostics[f"{name}_r2"] = fit.r2
             if source is None or self.layout.has_few_sources:
-                diagnostics |= {f"{name}_weight{k}": weight for k, weight in enumerate(own.tolist())}
+                diagnostics |= {f"{name}_weight{k}": weight for k, weight in enumerate(weights.tolist())}
 
         def variants(batch: Tensor) -> dict[str, Tensor]:
             of_sources = batch.transpose(0, 1)[: self.layout.num_domains]
-            return {name: combine(of_sources, own[:, None]) for name, own in weights.items()}
+            return {name: combine(of_sources, weights[:, None]) for name, weights in by_variant.items()}
 
         return SplitRule(variants, diagnostics)
 
     def fix(self, logits: Iterable[Tensor], variant: str, model_checksum: int) -> Mixture:
         if variant not in MIXTURES:
             raise unknown("variant", str(variant), MIXTURES)
+        if not self.is_on:
+            raise InputError(f"this model can't adapt, since its heads × classes is past the limit of {MOST_LOGITS:,}")
         if int(self.model_checksum) != model_checksum:
             raise InputError(
                 "this model can't adapt, since it has no moments of its sources. Models of version 0.1 have none, and "
-                "averaging or further training outdates them. Use the model.pkl of a new run"
+                "averaging or further training outdates them. Use the model_best+mix.pkl of a new run"
             )
         fit = self._fit(logits)
         if not fit.samples:
             raise InputError("adapt needs at least one input that gives finite logits")
-        weights = fit.weights(MIXTURES[variant])
+        weights = fit.weights(full=variant == FULL_SHIFT)
         self.fixed = F.pad(weights, (0, self.layout.num_heads - len(weights)))
         if fit.samples < FEWEST_SAMPLES:
             log.warning("the weights rest on only %s, and are unreliable", counted(fit.samples, "usable input"))
         if fit.r2 < LOW_R2 and len(weights) > 1:
-            effect = "may do worse than not adapting" if MIXTURES[variant] else "stays near the mean of the heads"
-            log.warning(
-                "low R² (%.2f): no mixture of the sources explains these inputs, so %s %s", fit.r2, variant, effect
-            )
+            effect = "may do worse than not adapting" if variant == FULL_SHIFT else "stays near the mean of the heads"
+            cause = "these inputs are unlike any mixture of the sources, or just like all sources together"
+            log.warning("low R² (%.2f): %s, so %s %s", fit.r2, cause, variant, effect)
         return Mixture(weights, fit.r2)
 
     def _fit(self, logits: Iterable[Tensor]) -> Fit:

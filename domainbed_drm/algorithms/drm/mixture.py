@@ -4,7 +4,7 @@ Every function takes the heads' logits in batches of the shape (samples, heads, 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -75,14 +75,9 @@ def _joined(logits: Tensor) -> Tensor:
 
 def _whitening(sources: Sequence[Logits]) -> tuple[Tensor, Tensor]:
     """Each source counts alike, whatever its size."""
-    centre: Any = 0
-    second: Any = 0
+    centre = second = torch.tensor(0.0)
     for source in sources:
-        total: Any = 0
-        outer: Any = 0
-        count = 0
-        for z in map(_joined, source):
-            total, outer, count = total + z.sum(dim=0), outer + z.T @ z, count + len(z)
+        total, outer, count = _sums(source)
         centre = centre + total / (max(1, count) * len(sources))
         second = second + outer / (max(1, count) * len(sources))
 
@@ -91,6 +86,14 @@ def _whitening(sources: Sequence[Logits]) -> tuple[Tensor, Tensor]:
     is_kept = (variances >= SMALLEST_SHARE * variances[0]) & (variances > ROUNDING * second.trace())
     whitening = axes * torch.where(is_kept, variances.rsqrt(), 0)
     return centre, F.pad(whitening, (0, COMPONENTS - len(variances)))
+
+
+def _sums(batches: Logits) -> tuple[Tensor, Tensor, int]:
+    """Of z and of z zᵀ, and the number of samples."""
+    total, outer, count = torch.tensor(0.0), torch.tensor(0.0), 0
+    for z in map(_joined, batches):
+        total, outer, count = total + z.sum(dim=0), outer + z.T @ z, count + len(z)
+    return total, outer, count
 
 
 def _moments(batches: Logits, centre: Tensor, whitening: Tensor) -> tuple[Tensor, Tensor, int]:

@@ -35,5 +35,9 @@ def _open(kind: str, place: str, **options: str) -> tuple[DatasetInfo, ImageInde
     else:
         index = read_manifest(place, options)
     domains = tuple(domain.name for domain in index.domains)
-    facts: dict[str, Any] = {"checkpoint_freq": CHECKPOINT_FREQ, "understanding": index.understanding}
+    facts: dict[str, Any] = {
+        "checkpoint_freq": CHECKPOINT_FREQ,
+        "understanding": index.understanding,
+        "num_classes": len(index.classes),
+    }
     return DatasetInfo(dataset_name(f"{kind}:{place}"), domains, digest=index.digest, **facts), index

@@ -89,6 +89,7 @@ def _open(kind: str, file: str, written: str) -> tuple[DatasetInfo, Table]:
         "small_images": True,
         "digest": table.digest(),
         "understanding": _understanding(table, file),
+        "num_classes": len(table.labels.categories),
     }
     return DatasetInfo(dataset_name(f"{kind}:{file}"), tuple(table.domains.categories), **facts), table
 

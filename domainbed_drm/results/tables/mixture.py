@@ -13,8 +13,8 @@ from domainbed_drm.results.rows import Row, all_rows, dataset_title
 
 _COLUMNS = ("test_env", "source_env", "weight", "weight_stderr", "r2", "r2_stderr", "n_trials")
 _NOTES = [
-    "Each source's weight in the selected models, as the mean over trials. Weights sum to 1; a negative one means that "
-    "the held-out domain lies beyond the sources.",
+    "Each source's weight in the selected models, as the mean over trials and its standard error. Weights sum to 1; a "
+    "negative one means that the held-out domain lies beyond the sources.",
     f"R2: how much of what sets the held-out inputs apart a mixture explains. Below {LOW_R2} the weights are unsure.",
 ]
 
@@ -28,11 +28,13 @@ def mixture(experiments: Sequence[Experiment], request: Request) -> Report:
         for row, target in product(mixture_rows(all_rows(group, rule)), range(len(domains))):
             if fitted := fitted_mixture(row, target):
                 _add_lines(report, rule, row, target, fitted)
-                numbers = [f"{cell.mean:z.2f}" if cell else "-" for cell in (*fitted.weights, fitted.r2)]
+                numbers = [cell or "-" for cell in (*fitted.weights, fitted.r2)]
                 shown.append(Shown(row, [domains[target], *numbers, cell_of(row.by_domain[target])]))
         headers = ["Algorithm", "Held out", *domains, "R2", f"Test {group[0].yardstick.shown.name}"]
         notes = _NOTES + report.explain(group, rule)
-        report.add_table(f"Dataset: {dataset_title(group)}, weights of the sources", rule, headers, shown, notes)
+        title = f"Dataset: {dataset_title(group)}, weights of the sources"
+        table = report.add_table(title, rule, headers, shown, notes)
+        table.decimals = max(2, table.decimals)
     return report
 
 
