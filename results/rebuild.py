@@ -1,6 +1,7 @@
 """python results/rebuild.py [PACK ...]
 
 Builds every table and figure of the packs into results/built/, and renews those that the two READMEs show.
+Without a PACK it does all of them, and the figure of `study mixture`.
 """
 
 import re
@@ -27,6 +28,7 @@ from domainbed_drm.results.rendering import as_markdown
 from domainbed_drm.results.report import Request
 from domainbed_drm.results.rows import Row, rows_of
 from domainbed_drm.results.tables import TABLES
+from domainbed_drm.studies import mixture as mixture_study
 
 HERE = Path(__file__).parent
 READMES = (HERE.parent / "README.md", HERE / "README.md")
@@ -141,6 +143,9 @@ def main() -> None:
             if (shown := HERE / "figures" / f"{pack.stem}_{figure.name}.png").exists():
                 shown.write_bytes(figure.image("png"))
         print(f"Rebuilt {folder}", file=sys.stderr)
+    if not sys.argv[1:]:
+        _, drawing = mixture_study.run(seed=0)
+        (HERE / "figures/study_mixture.png").write_bytes(drawing.image("png"))
     for readme in READMES:
         readme.write_text(with_fresh_tables(readme.read_text("utf-8")), encoding="utf-8")
 

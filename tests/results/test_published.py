@@ -6,11 +6,15 @@ import json
 import re
 import runpy
 from dataclasses import replace
-from itertools import chain, product
+from itertools import product
 
 import pytest
 
+from domainbed_drm.results.cells import row_of
+from domainbed_drm.results.loading import IN
+from domainbed_drm.results.mixtures import fitted_mixture
 from domainbed_drm.results.rendering import as_csv
+from domainbed_drm.results.rows import rows_of
 from domainbed_drm.results.tables import TABLES
 from helpers import ROOT
 
@@ -33,6 +37,19 @@ def built(rebuild):
         pack.stem: dict(rebuild["tables"](rebuild["experiments_in"](pack), files if pack.stem in FIRST else files[:1]))
         for pack in RESULTS.glob("*.pack")
     }
+
+
+@pytest.fixture(scope="module")
+def row(rebuild):
+    def find(pack, algorithm, variant="", rule="training_domain"):
+        (experiment,) = (e for e in rebuild["experiments_in"](RESULTS / f"{pack}.pack") if e.algorithm == algorithm)
+        return next(row for row in rows_of(experiment, rule) if row.variant == variant)
+
+    return find
+
+
+def prose(page):
+    return " ".join(unescaped((ROOT / page).read_text("utf-8")).split())
 
 
 def unescaped(text):
@@ -65,17 +82,62 @@ def test_the_packs_are_small():
     assert 0 < sum(pack.stat().st_size for pack in RESULTS.glob("*.pack")) < 20e6
 
 
-@pytest.mark.parametrize("page", ["README.md", "results/README.md"])
-def test_each_interval_that_the_text_cites_is_in_a_table(built, page):
+def intervals_in(tables):
     measured = set()
-    for name, text in chain.from_iterable(tables.items() for tables in built.values()):
+    for name, text in tables.items():
         measured.update(re.findall(INTERVAL, unescaped(text)))
         for row, prefix in product(csv.DictReader(text.splitlines()) if name.endswith("csv") else (), ("", "source_")):
             if row["low"]:
                 numbers = (float(row[prefix + key]) for key in ("mean", "low", "high"))
                 measured.add("{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*numbers))
-    cited = set(re.findall(INTERVAL, unescaped((ROOT / page).read_text("utf-8"))))
-    assert cited and not cited - measured
+    return measured
+
+
+def test_each_interval_is_in_a_table_of_a_pack_that_its_section_names(built):
+    measured = {pack: intervals_in(tables) for pack, tables in built.items()}
+    for chapter in unescaped((RESULTS / "README.md").read_text("utf-8")).split("\n## "):
+        opening, *sections = chapter.split("\n### ")
+        for section in (opening, *sections):
+            packs = measured.keys() & re.findall(r"(?:`|<!-- \w+ of )(\w+)", opening + section)
+            unfounded = set(re.findall(INTERVAL, section)).difference(*(measured[pack] for pack in packs))
+            assert not unfounded, section.splitlines()[0]
+    repeated = set(re.findall(INTERVAL, prose("README.md")))
+    assert repeated and repeated <= set(re.findall(INTERVAL, prose("results/README.md")))
+
+
+def test_the_list_of_packs_gives_their_sizes(rebuild):
+    listed = re.findall(r"\| `(\w+)` \|[^|]+\| ([\d,]+) \| (\d+) \| (\d+) \|", prose("results/README.md"))
+    found = set()
+    for pack in RESULTS.glob("*.pack"):
+        for own in rebuild["experiments_in"](pack):
+            found.add((pack.stem, f"{own.setting['steps']:,}", str(len(own.draws)), str(len(own.trials))))
+    assert set(listed) == found
+
+
+def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row):
+    text = prose("results/README.md")
+    pem, auto = (
+        row_of(row("colored_mnist_mlp", "DRM", variant, "oracle").by_domain)[2].mean
+        for variant in ("pem-batch", "auto-batch")
+    )
+    assert f"`pem-batch` has {pem:.1f} and `auto-batch` {auto:.1f}" in text
+    assert f"without the mixture: {row_of(row('colored_mnist_mlp', 'ERM_Gray').by_domain)[-1].mean:.1f}" in text
+
+    costs = dict(rebuild["tables"](rebuild["experiments_in"](RESULTS / "colored_mnist_mlp.pack"), ["complexity.md"]))
+    ratio = re.search(r"^\| DRM +\|[^|]+\| +([\d.]+)", costs["complexity.md"], re.M)[1]
+    assert f"DRM has {ratio} times ERM's parameters" in text
+
+    run = row("colored_mnist_cnn_drm", "DRM").by_domain[0][0].run
+    pem, nnm = (100 * run.scores[run.variants.index(variant), 1:, 0, IN] for variant in ("pem-batch", "nnm-batch"))
+    assert "was {:.0f}, {:.0f}, {:.0f}, {:.0f} and {:.0f}, while".format(*pem) in text
+    assert f"stayed between {min(nnm):.0f} and {max(nnm):.0f}" in text
+
+    hospitals = row("heart", "DRM_Residual", "mix")
+    assert max(fitted_mixture(hospitals, hospital).r2.mean for hospital in range(4)) < 0.5
+
+    separate = row("mixture_colored_mnist", "DRM", "mix").by_domain[2].values()
+    weights = sorted(model.run.details.diagnostics["mix_weight0"][model.step, 2, IN] for model in separate)
+    assert "gave +90% the weights {:.1f}, {:.1f} and {:+.1f}".format(*weights) in text
 
 
 def test_the_table_of_the_cnn_is_that_of_its_pack(built):

@@ -67,7 +67,8 @@ def test_an_unknown_study(refused):
 def test_the_mixture_study_shows_a_gain_and_a_loss(cli, monkeypatch):
     monkeypatch.setattr("domainbed_drm.studies.mixture.TRIALS", 1)
     blocks = cli("study", "mixture").out.split("\n\n")
-    by_gap, _, _, _, by_shape = ([numbers(line)[-5:] for line in block.splitlines()[3:]] for block in blocks[:5])
+    by_gap, *_, by_share, by_shape = ([numbers(line)[-5:] for line in block.splitlines()[3:]] for block in blocks[:6])
+    assert by_share[-1][-1] < 0.6 < by_share[0][-1]  # R² falls as one class takes over
     (_, _, without_gap, _, _), *_, (erm, _, with_gap, _, r2) = by_gap
     assert max(erm, without_gap) < 50 < 80 < with_gap and r2 > 0.8
     erm, _, mix, _, r2 = by_shape[-1]
