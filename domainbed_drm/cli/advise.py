@@ -21,6 +21,7 @@ from domainbed_drm.sweep.launchers.pooled import PoolOptions
 from domainbed_drm.sweep.settling import sweep_options
 
 FROZEN = {"backbone": "timm/resnet18.a1_in1k", "freeze_backbone": True}
+_CHECKPOINT_FREQ = 100
 _PASSED_ON = ("dataset_options", "data_dir", "cache_dir", "device", "plugin")
 
 
@@ -47,7 +48,12 @@ def advise(argv: Sequence[str]) -> int:
         hparams = ({"backbone": "mlp"} if info.small_images else FROZEN) | hparams
 
     sweep = {"datasets": reference, "algorithms": ["ERM", "DRM_Residual"], "hparams": hparams, "n_hparams": 1}
-    sweep |= {"single_test_envs": True, "eval": "selected", "checkpoint_freq": 100, "skip_model_save": True}
+    sweep |= {
+        "single_test_envs": True,
+        "eval": "selected",
+        "checkpoint_freq": _CHECKPOINT_FREQ,
+        "skip_model_save": True,
+    }
     planned = Launch(sweep_options(sweep | given))
     if tally := planned.run():
         tally.raise_if_unfinished()
@@ -73,7 +79,8 @@ def _next_commands(reference: str, hparams: Mapping[str, Any], given: Mapping[st
         if given[name]:
             shared += RUN_OPTIONS[name].kind.words(f"--{name}", given[name])
     launch = ["domainbed_drm.sweep", "launch", "--datasets", reference, *shared, "--single_test_envs"]
-    launch += ["--n_hparams", "10", "--output_dir", "outputs/search", "--algorithms", "ERM"]
+    launch += ["--checkpoint_freq", str(_CHECKPOINT_FREQ), "--n_hparams", "10"]
+    launch += ["--output_dir", "outputs/search", "--algorithms", "ERM"]
     again = ["domainbed_drm", "advise", "--dataset", reference, *shared, "--output_dir", given["output_dir"]]
     commands = {
         "yes": [*launch, "DRM_Residual"],

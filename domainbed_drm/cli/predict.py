@@ -62,11 +62,7 @@ def predict(argv: Sequence[str]) -> int:
     if options.adapt_to and not deployed.heads:
         raise InputError(f"--adapt_to needs a model of DRM's family, and this is one of {deployed.algorithm}")
     if options.adapt_to:
-        weights, r2 = deployed.adapt(options.adapt_to, options.variant or "mix")
-        pairs = zip(deployed.heads, weights.tolist(), strict=False)
-        note(
-            "adapted to %s. Weights: %s. R² = %.2f.", options.adapt_to, ", ".join(f"{h} {w:.2f}" for h, w in pairs), r2
-        )
+        _adapt(deployed, options.adapt_to, options.variant or "mix")
     elif deployed.heads:
         _explain_choice(deployed.model, wanted)
     found = deployed.classify(options.inputs)
@@ -75,6 +71,15 @@ def predict(argv: Sequence[str]) -> int:
     header = [guard_formula(str(name)) for name in found.columns]
     guarded.to_csv(sys.stdout, header=header, index=False, float_format="%.6f", lineterminator="\n")
     return 0
+
+
+def _adapt(deployed: Any, path: str, variant: str) -> None:
+    try:
+        weights, r2 = deployed.adapt(path, variant)
+    except InputError as error:
+        raise InputError(f"with --adapt_to {path}, {error}") from error
+    named = [f"{source} {weight:.2f}" for source, weight in zip(deployed.sources, weights.tolist(), strict=True)]
+    note("adapted to %s. Weights: %s. R² = %.2f.", path, ", ".join(named), r2)
 
 
 def _explain_choice(model: Any, wanted: Mapping[str, Any]) -> None:

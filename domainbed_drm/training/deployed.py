@@ -27,13 +27,14 @@ class Deployed:
         if isinstance(self.preprocessing, TableInputs):
             self.classes = _typed(self.classes)
         self.algorithm = saved["args"]["algorithm"]
+        self.sources = list(saved.get("sources", ()))
         self.heads: list[str] = []
         if isinstance(model, DRM):
-            self.heads = saved["sources"] + ["pooled"] * (model.layout.num_heads - len(saved["sources"]))
+            self.heads = self.sources + ["pooled"] * (model.layout.num_heads - len(self.sources))
 
     def equipped_model(self) -> Any:
         """The model, with our members wherever its class has none of that name."""
-        members = {"classes": self.classes, "preprocessing": self.preprocessing, "classify": self.classify}
+        members = {name: getattr(self, name) for name in ("classes", "sources", "preprocessing", "classify", "adapt")}
         vars(self.model).update({name: member for name, member in members.items() if not hasattr(self.model, name)})
         if isinstance(self.model, DRM) and type(self.model).adapt is DRM.adapt:
             vars(self.model)["adapt"] = self.adapt
@@ -70,7 +71,13 @@ class Deployed:
             raise InputError(f"adapting needs a model of DRM's family, and this is one of {self.algorithm}")
         if self.preprocessing.takes(unlabelled):
             unlabelled = self._batches(self.preprocessing, self.preprocessing.samples(unlabelled), "Adapting")
+        elif isinstance(self.preprocessing, TableInputs):  # a table's tensor is raw, so batches of one are too
+            unlabelled = self._prepared_batches(unlabelled)
         return type(self.model).adapt(self.model, unlabelled, variant)
+
+    def _prepared_batches(self, batches: Any) -> Iterator[Tensor]:
+        for batch in batches:
+            yield self.preprocessing(batch[0] if isinstance(batch, list | tuple) else batch)
 
     def _batches(self, reader: RawInputs, samples: Samples, title: str) -> Iterator[Tensor]:
         size = self.model.eval_batch_size(1024 if isinstance(reader, TableInputs) else 64)

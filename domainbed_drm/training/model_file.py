@@ -89,7 +89,7 @@ def load_model(
     """The saved algorithm, in evaluation mode. No code from the file runs, and it makes us import no plugin.
 
     `path` is a model file or a run's folder. `hparams` replaces values that only prediction reads, such as
-    `drm_selector`. The model also has its `classes`, its `preprocessing`, and `classify` for raw inputs.
+    `drm_selector`. The model also has its `classes`, `sources` and `preprocessing`, and `classify` for raw inputs.
     """
     saved = read_model_file(path)
     return Deployed(build_model(saved, device, hparams), saved).equipped_model()

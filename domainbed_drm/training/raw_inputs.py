@@ -97,7 +97,7 @@ class TableInputs(RawInputs):
             (given,) = given
         frame = self._frame(given)
         if not len(frame):
-            raise InputError("there is no row to classify")
+            raise InputError("the table has no row")
         ignored = set(map(column_key, self.encoding.ignored))
         return Samples(
             frame.loc[:, [column_key(name) in ignored for name in frame.columns]], self.encoding.stored(frame)

@@ -49,7 +49,8 @@ def make_splits(spec: RunSpec, sizes: Sequence[int], groups: Sequence[np.ndarray
             if not len(indices):
                 raise InputError(
                     f"the {part!r} split of domain {spec.info.domains[domain]!r} of {spec.info.name} is empty: "
-                    f"the domain has {size} samples, and --holdout_fraction is {spec.holdout_fraction}"
+                    f"the domain has {size} samples, and --holdout_fraction is {spec.holdout_fraction}. "
+                    "Give it more samples, or leave it out of the data"
                 )
             splits.append(Split(domain, part, indices, None if own_groups is None else own_groups[indices]))
     if spec.task == "domain_adaptation" and not any(split.part == "uda" for split in splits):

@@ -211,6 +211,8 @@ def test_predict_adapts_to_a_folder(cli, refused):
     ] * 5
     assert f"R² = {r2:.2f}" in result.err
     assert "DRM's family" in refused("predict", "--model", "ERM", "--adapt_to", "data/a", "data/a")
+    with pytest.raises(InputError, match="DRM's family"):
+        load_model("ERM").adapt("data/a")
     assert "no selector" in refused(
         "predict", "--model", "DRM_Residual", "--adapt_to", "data/a", "--gamma", 1, "data/a"
     )

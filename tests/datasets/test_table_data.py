@@ -247,6 +247,19 @@ def test_from_a_sweep_to_a_model_that_needs_nothing_else(frame, cli, refused, he
     assert adapted.iloc[0, 3:].tolist() == pytest.approx(weights.tolist(), abs=1e-5)
     with pytest.raises(InputError, match="'dose' is missing"):
         model.classify(new.drop(columns="Dose"))
+    new.drop(columns="Dose").to_csv("lacking.csv")
+    assert "lacking.csv" in refused("predict", "--model", "models/m.pkl", "new.csv", "--adapt_to", "lacking.csv")
+
+
+def test_a_model_of_arrays_adapts_alike_to_a_tensor_and_to_batches_of_it():
+    x = 50 + 10 * np.random.RandomState(0).randn(300, 2)
+    np.savez("own.npz", x=x, y=x[:, 0] > 50, domain=np.where(x[:, 1] > 50, "north", "east"))
+    model = dg.fit_model(dataset="arrays:own.npz", algorithm="DRM_Residual", steps=11, output="m.pkl")
+    north = torch.tensor(x[x[:, 1] > 50])
+    whole = model.adapt(north)
+    assert model.sources == ["east", "north"] and whole.weights[1] > 0.75
+    for batches in (north.split(50), torch.utils.data.DataLoader(torch.utils.data.TensorDataset(north), 50)):
+        assert model.adapt(batches).weights.tolist() == pytest.approx(whole.weights.tolist(), abs=1e-4)
 
 
 def test_fit_takes_the_draw_that_validates_best_on_all_domains_and_reads_no_test_score(cli, frame):

@@ -89,9 +89,8 @@ class HeadMixer(nn.Module):
         if fit.samples < FEWEST_SAMPLES:
             log.warning("the weights rest on only %s, and are unreliable", counted(fit.samples, "usable input"))
         if fit.r2 < LOW_R2 and len(weights) > 1:
-            effect = "may do worse than not adapting" if variant == FULL_SHIFT else "stays near the mean of the heads"
             cause = "these inputs are unlike any mixture of the sources, or just like all sources together"
-            log.warning("low R² (%.2f): %s, so %s %s", fit.r2, cause, variant, effect)
+            log.warning("low R² (%.2f): %s. Adapting may do worse than not adapting", fit.r2, cause)
         return Mixture(weights, fit.r2)
 
     def _fit(self, logits: Iterable[Tensor]) -> Fit:

@@ -32,7 +32,7 @@ class Fit(NamedTuple):
     samples: int = 0  # of the target, those with finite logits
 
     def weights(self, full: bool = False) -> Tensor:
-        """A target that no mixture explains falls back to the mean of the heads, unless `full`."""
+        """The less a mixture explains the target, the nearer they stay to equal, unless `full`."""
         return 1 / len(self.shift) + (1 if full else self.r2) * self.shift
 
 

@@ -34,10 +34,13 @@ def summary(experiments: Sequence[Experiment], request: Request) -> Report:
 def _outcome(averages: Sequence[tuple[Row, float]], request: Request, yardstick: Yardstick) -> list[str]:
     """Transductive rows don't compete with the others."""
     clauses = []
+    among = {
+        False: "of the unmarked rows, " * any(row.is_marked for row, _ in averages),
+        True: f"of the rows marked {TRANSDUCTIVE_MARK}, which see that domain's inputs but no label, ",
+    }
     for is_marked in (False, True):
         if own := [(row, average) for row, average in averages if row.is_marked == is_marked]:
             best, average = (max if yardstick.shown.higher_is_better else min)(own, key=lambda pair: pair[1])
             title = request.title_of(best).removesuffix(f" {TRANSDUCTIVE_MARK}")
-            among = f"of the rows marked {TRANSDUCTIVE_MARK}, which see that domain's inputs but no label, " * is_marked
-            clauses.append(f"{among}{title} does best, with {average:.{yardstick.decimals}f}")
+            clauses.append(f"{among[is_marked]}{title} does best, with {average:.{yardstick.decimals}f}")
     return [f"On average, {'; '.join(clauses)}."] if clauses else []
