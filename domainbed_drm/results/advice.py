@@ -31,7 +31,17 @@ class Evidence(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        return "diverged" if self.average.diverged else _verdict_on(self.average)
+        if self.average.diverged:
+            return "diverged"
+        by_gain = _verdict_on(self.average)
+        if by_gain == "unclear" and self.average.mean < WORTHWHILE and self.has_nothing_to_use:
+            return "no"
+        return by_gain
+
+    @property
+    def has_nothing_to_use(self) -> bool:
+        """A gain needs heads that differ, or a fit that lets the weights reach beyond them."""
+        return _verdict_on(self.own_head_gain) == "no" and all(r2 < LOW_R2 for r2 in self.r2.values())
 
 
 def evidence_in(erm: Experiment, drm: Experiment) -> Evidence:
@@ -69,6 +79,8 @@ def advice(dataset: str, evidence: Evidence, commands: Mapping[str, str]) -> str
         "diverged": "search the hyperparameters, with any lr of your own taken out of --hparams",
     }
     differently = {"yes": "Yes", "no": "Little or not at all", "unclear": "Perhaps"}
+    if _verdict_on(evidence.average) == "unclear":
+        answers["no"] += " That interval is wide, but the domains label alike, and no mixture fits any of them."
     own = evidence.own_head_gain
     rows = [[one_line(domain), _points(gain), f"{evidence.r2[domain]:.2f}"] for domain, gain in evidence.gains.items()]
     poor = [one_line(domain) for domain, r2 in evidence.r2.items() if r2 < LOW_R2]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from domainbed_drm.results.advice import Evidence
+from domainbed_drm.results.advice import Evidence, advice
 from domainbed_drm.results.cells import Difference
 from helpers import make_images
 
@@ -52,8 +52,19 @@ def test_the_answer_follows_what_is_measured(cli):
 )
 def test_a_gain_must_be_both_sure_and_worth_having(mean, interval, verdict):
     gain = Difference(mean, None, 5, interval=interval)
-    assert Evidence(gain, {}, gain, {}).verdict == verdict
-    assert Evidence(gain, {}, replace(gain, diverged=True), {}).verdict == "diverged"
+    assert Evidence(gain, {}, gain, {"a": 0.9}).verdict == verdict
+    assert Evidence(gain, {}, replace(gain, diverged=True), {"a": 0.9}).verdict == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("mean", "own_head_gain", "r2", "answer"),
+    [(0, 0.5, 0.2, "No"), (3, 0.5, 0.2, "Unclear"), (0, 5, 0.2, "Unclear"), (0, 0.5, 0.8, "Unclear")],
+)
+def test_a_noisy_gain_is_a_no_only_where_the_mixture_has_nothing_to_use(mean, own_head_gain, r2, answer):
+    gain = Difference(mean, None, 5, interval=(mean - 4, mean + 4))
+    own = Difference(own_head_gain, None, 5, interval=(own_head_gain - 0.1, own_head_gain + 0.1))
+    text = advice("D", Evidence(own, {"a": gain}, gain, {"a": 0.1, "b": r2}), {"no": "", "unclear": ""})
+    assert text.startswith(f"Will DRM help on D? {answer}.") and ("wide" in text) == (answer == "No")
 
 
 def test_two_domains_are_too_few(refused):
