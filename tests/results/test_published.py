@@ -132,6 +132,12 @@ def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row):
     assert "was {:.0f}, {:.0f}, {:.0f}, {:.0f} and {:.0f}, while".format(*pem) in text
     assert f"stayed between {min(nnm):.0f} and {max(nnm):.0f}" in text
 
+    mixed, erm = (
+        row_of(row("mixture_colored_mnist_cnn", *names).by_domain)[-1].mean
+        for names in (["DRM_Residual", "mix"], ["ERM"])
+    )
+    assert f"averages {mixed:.1f}, against ERM's {erm:.1f}" in prose("README.md")
+
     hospitals = row("heart", "DRM_Residual", "mix")
     assert max(fitted_mixture(hospitals, hospital).r2.mean for hospital in range(4)) < 0.5
 
