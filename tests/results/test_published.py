@@ -7,11 +7,12 @@ import re
 import runpy
 from dataclasses import replace
 from itertools import product
+from statistics import fmean
 
 import pytest
 
 from domainbed_drm.results.cells import row_of
-from domainbed_drm.results.loading import IN
+from domainbed_drm.results.loading import IN, OUT
 from domainbed_drm.results.mixtures import fitted_mixture
 from domainbed_drm.results.rendering import as_csv
 from domainbed_drm.results.rows import rows_of
@@ -79,7 +80,7 @@ def test_version_1_records_give_the_numbers_that_the_first_release_gave(rebuild)
 
 
 def test_the_packs_are_small():
-    assert 0 < sum(pack.stat().st_size for pack in RESULTS.glob("*.pack")) < 20e6
+    assert 0 < sum(pack.stat().st_size for pack in RESULTS.glob("*.pack")) < 25e6
 
 
 def intervals_in(tables):
@@ -144,6 +145,16 @@ def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row):
     separate = row("mixture_colored_mnist", "DRM", "mix").by_domain[2].values()
     weights = sorted(model.run.details.diagnostics["mix_weight0"][model.step, 2, IN] for model in separate)
     assert "gave +90% the weights {:.1f}, {:.1f} and {:+.1f}".format(*weights) in text
+
+
+def test_the_account_of_rotated_mnist_is_that_of_its_pack(row):
+    for inner in row("mixture_rotated_mnist", "ERM").by_domain[1:5]:
+        assert abs(fmean(model.on_sources(OUT) - model.test for model in inner.values())) < 0.01
+
+    mixed, full = (row("mixture_rotated_mnist", "DRM_Residual", variant) for variant in ("mix", "mix-full"))
+    for outer in (0, 5):
+        assert fitted_mixture(mixed, outer).r2.mean > 0.8
+        assert row_of(full.by_domain)[outer].mean < row_of(mixed.by_domain)[outer].mean
 
 
 def test_the_table_of_the_cnn_is_that_of_its_pack(built):
