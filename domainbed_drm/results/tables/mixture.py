@@ -14,7 +14,7 @@ from domainbed_drm.results.rows import Row, all_rows, dataset_title
 _COLUMNS = ("test_env", "source_env", "weight", "weight_stderr", "r2", "r2_stderr", "n_trials")
 _NOTES = [
     "Each source's weight in the selected models, as the mean over trials and its standard error. Weights sum to 1; a "
-    "negative one means that the held-out domain lies beyond the sources.",
+    "negative one means that the held-out domain is no plain blend of the sources.",
     f"R2: how much of what sets the held-out inputs apart a mixture explains. Below {LOW_R2} the weights are unsure.",
 ]
 
