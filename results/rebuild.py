@@ -69,8 +69,8 @@ def tables(experiments: Sequence[Experiment], files: Iterable[str] = FILES) -> I
     by_name = {experiment.algorithm: experiment for experiment in experiments}
     if by_name.keys() >= {"ERM", "DRM"}:
         yield "entropy.md", entropy_table(by_name["ERM"], by_name["DRM"])
-    if "DRM_Residual" in by_name:
-        yield "mixture_parts.md", mixture_parts(by_name["DRM_Residual"])
+    if by_name.keys() >= {"ERM", "DRM_Residual"}:
+        yield "mixture_parts.md", mixture_parts(by_name["ERM"], by_name["DRM_Residual"])
 
 
 def with_fresh_tables(text: str) -> str:
@@ -98,18 +98,26 @@ def entropy_table(erm: Experiment, drm: Experiment) -> str:
     return f"{title}\n\n{tabulate(lines, ['Selection', *headers], 'github')}\n"
 
 
-def mixture_parts(residual: Experiment) -> str:
+def mixture_parts(erm: Experiment, residual: Experiment) -> str:
     """mix differs from the pooled head in its weights, and in the model that its validation selects."""
     rows = {row.variant: row for row in rows_of(residual, "training_domain")}
-    by_weights, by_selection = [], []
-    for trial in residual.trials:
-        mixed, pooled = ([by_trial[trial] for by_trial in rows[name].by_domain] for name in ("mix", "uniform"))
-        unmixed = [s.run.scores[s.run.variants.index("uniform"), s.step, s.run.test_envs[0], IN] for s in mixed]
-        by_weights.append(100 * (fmean(s.test for s in mixed) - fmean(unmixed)))
-        by_selection.append(100 * (fmean(unmixed) - fmean(s.test for s in pooled)))
-    lines = [[_with_interval(by_weights, 1), _with_interval(by_selection, 1)]]
-    grid = tabulate(lines, ["From the weights, on one model", "From selecting another model"], "github")
-    return f"### What mix gains over the pooled head, in points\n\n{grid}\n"
+    compared = rows["mix"], rows["uniform"], rows_of(erm, "training_domain")[0]
+    by_trial = [_mixture_gaps(*(_of_trial(row, trial) for row in compared)) for trial in residual.trials]
+    line = [_with_interval(gaps, 1) for gaps in zip(*by_trial, strict=True)]
+    headers = ["mix less unmixed", "Unmixed less uniform", "Unmixed less ERM"]
+    title = "### The parts of mix's gain, in points"
+    note = "Unmixed: the pooled head of the models that were selected for mix."
+    return f"{title}\n\n{tabulate([line], headers, 'github')}\n\n{note}\n"
+
+
+def _mixture_gaps(*mix_uniform_erm: Row) -> list[float]:
+    models = [[model for by_trial in row.by_domain for model in by_trial.values()] for row in mix_uniform_erm]
+    mixed, pooled, erm = (100 * fmean(model.test for model in of_row) for of_row in models)
+    unmixed = 100 * fmean(
+        model.run.scores[model.run.variants.index("uniform"), model.step, model.run.test_envs[0], IN]
+        for model in models[0]
+    )
+    return [mixed - unmixed, unmixed - pooled, unmixed - erm]
 
 
 def _of_trial(row: Row, trial: int) -> Row:

@@ -147,14 +147,35 @@ def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row):
     assert "gave +90% the weights {:.1f}, {:.1f} and {:+.1f}".format(*weights) in text
 
 
-def test_the_account_of_rotated_mnist_is_that_of_its_pack(row):
+def test_the_opening_is_that_of_the_packs(row):
+    def average(*names):
+        return row_of(row(*names).by_domain)[-1].mean
+
+    assert abs(average("mixture_colored_mnist", "DRM_Residual", "mix") - fmean([90, 80, 90])) < 1
+    for pack in ("mixture_pacs", "mixture_rotated_mnist"):
+        assert abs(average(pack, "DRM_Residual", "mix") - average(pack, "ERM")) < 1
+
+
+def test_the_account_of_the_cnns_selection_is_that_of_its_pack(row):
+    model = row("mixture_colored_mnist_cnn", "DRM_Residual", "mix").by_domain[2][0]
+    scores = model.run.scores[model.run.variants.index("mix")]
+    by_step = {step: 100 * score for step, score in zip(model.run.steps, scores[:, 2, IN], strict=True) if score > 0}
+    late = [score for step, score in by_step.items() if step >= 600]
+    images_right = 4666 * scores[:, :2, OUT].sum(axis=1)  # each source validates on that many
+    assert len(late) == 4
+    assert (
+        f"from step 600 on have {min(late):.0f} to {max(late):.0f}. Step 200 has {by_step[200]:.0f}, and got only "
+        f"{images_right[model.step] - images_right[1]:.0f} fewer"
+    ) in prose("results/README.md")
+
+
+def test_the_accounts_of_rotated_mnist_and_pacs_are_those_of_their_packs(row):
     for inner in row("mixture_rotated_mnist", "ERM").by_domain[1:5]:
         assert abs(fmean(model.on_sources(OUT) - model.test for model in inner.values())) < 0.01
 
-    mixed, full = (row("mixture_rotated_mnist", "DRM_Residual", variant) for variant in ("mix", "mix-full"))
-    for outer in (0, 5):
-        assert fitted_mixture(mixed, outer).r2.mean > 0.8
-        assert row_of(full.by_domain)[outer].mean < row_of(mixed.by_domain)[outer].mean
+    rotated, pacs = (row(pack, "DRM_Residual", "mix") for pack in ("mixture_rotated_mnist", "mixture_pacs"))
+    assert min(fitted_mixture(rotated, outer).r2.mean for outer in (0, 5)) > 0.8
+    assert max(fitted_mixture(pacs, style).r2.mean for style in range(4)) < 0.5
 
 
 def test_the_table_of_the_cnn_is_that_of_its_pack(built):
