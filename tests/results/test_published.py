@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import product
 from statistics import fmean
 
+import numpy as np
 import pytest
 
 from domainbed_drm.results.cells import row_of
@@ -152,8 +153,8 @@ def test_the_opening_is_that_of_the_packs(row):
         return row_of(row(*names).by_domain)[-1].mean
 
     assert abs(average("mixture_colored_mnist", "DRM_Residual", "mix") - fmean([90, 80, 90])) < 1
-    for pack in ("mixture_pacs", "mixture_rotated_mnist"):
-        assert abs(average(pack, "DRM_Residual", "mix") - average(pack, "ERM")) < 1
+    for pack in ("mixture_pacs", "mixture_pacs_finetuned", "mixture_rotated_mnist"):
+        assert -1.5 < average(pack, "DRM_Residual", "mix") - average(pack, "ERM") < 0.5
 
 
 def test_the_account_of_the_cnns_selection_is_that_of_its_pack(row):
@@ -176,6 +177,19 @@ def test_the_accounts_of_rotated_mnist_and_pacs_are_those_of_their_packs(row):
     rotated, pacs = (row(pack, "DRM_Residual", "mix") for pack in ("mixture_rotated_mnist", "mixture_pacs"))
     assert min(fitted_mixture(rotated, outer).r2.mean for outer in (0, 5)) > 0.8
     assert max(fitted_mixture(pacs, style).r2.mean for style in range(4)) < 0.5
+
+
+def test_the_account_of_fine_tuning_is_that_of_its_pack(row):
+    def means(*names):
+        return np.array([cell.mean for cell in row_of(row("mixture_pacs_finetuned", *names).by_domain)])
+
+    erm, mixed = means("ERM"), means("DRM_Residual", "mix")
+    for page in ("README.md", "results/README.md"):
+        assert f"is {erm[-1] - mixed[-1]:.1f} points below ERM" in prose(page)
+    assert max(abs(mixed - means("DRM_Residual", "uniform"))) < 0.2
+    assert all(means("DRM", "pem-sample") < erm) and all(means("DRM", "pem-batch") < erm)
+    fitted = row("mixture_pacs_finetuned", "DRM_Residual", "mix")
+    assert max(fitted_mixture(fitted, style).r2.mean for style in range(4)) < 0.5
 
 
 def test_the_table_of_the_cnn_is_that_of_its_pack(built):
