@@ -153,8 +153,8 @@ def test_the_opening_is_that_of_the_packs(row):
         return row_of(row(*names).by_domain)[-1].mean
 
     assert abs(average("mixture_colored_mnist", "DRM_Residual", "mix") - fmean([90, 80, 90])) < 1
-    for pack in ("mixture_pacs", "mixture_pacs_finetuned", "mixture_rotated_mnist"):
-        assert -1.5 < average(pack, "DRM_Residual", "mix") - average(pack, "ERM") < 0.5
+    for pack in ("mixture_pacs", "mixture_rotated_mnist"):
+        assert abs(average(pack, "DRM_Residual", "mix") - average(pack, "ERM")) < 1
 
 
 def test_the_account_of_the_cnns_selection_is_that_of_its_pack(row):
@@ -179,7 +179,7 @@ def test_the_accounts_of_rotated_mnist_and_pacs_are_those_of_their_packs(row):
     assert max(fitted_mixture(pacs, style).r2.mean for style in range(4)) < 0.5
 
 
-def test_the_account_of_fine_tuning_is_that_of_its_pack(row):
+def test_the_account_of_fine_tuning_is_that_of_its_pack(rebuild, row):
     def means(*names):
         return np.array([cell.mean for cell in row_of(row("mixture_pacs_finetuned", *names).by_domain)])
 
@@ -189,7 +189,10 @@ def test_the_account_of_fine_tuning_is_that_of_its_pack(row):
     assert max(abs(mixed - means("DRM_Residual", "uniform"))) < 0.2
     assert all(means("DRM", "pem-sample") < erm) and all(means("DRM", "pem-batch") < erm)
     fitted = row("mixture_pacs_finetuned", "DRM_Residual", "mix")
-    assert max(fitted_mixture(fitted, style).r2.mean for style in range(4)) < 0.5
+    assert max(fitted_mixture(fitted, style).r2.mean for style in range(4)) < 0.2
+    for experiment in rebuild["experiments_in"](RESULTS / "mixture_pacs_finetuned.pack"):
+        for shown in rows_of(experiment, "training_domain"):
+            assert {model.run.steps[model.step] for style in shown.by_domain for model in style.values()} == {300}
 
 
 def test_the_table_of_the_cnn_is_that_of_its_pack(built):
