@@ -50,6 +50,12 @@ def row(rebuild):
     return find
 
 
+@pytest.fixture(scope="module")
+def means(row):
+    """A row's accuracy on each held-out domain, then its average."""
+    return lambda *names: np.array([cell.mean for cell in row_of(row(*names).by_domain)])
+
+
 def prose(page):
     return " ".join(unescaped((ROOT / page).read_text("utf-8")).split())
 
@@ -116,14 +122,11 @@ def test_the_list_of_packs_gives_their_sizes(rebuild):
     assert set(listed) == found
 
 
-def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row):
+def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row, means):
     text = prose("results/README.md")
-    pem, auto = (
-        row_of(row("colored_mnist_mlp", "DRM", variant, "oracle").by_domain)[2].mean
-        for variant in ("pem-batch", "auto-batch")
-    )
+    pem, auto = (means("colored_mnist_mlp", "DRM", variant, "oracle")[2] for variant in ("pem-batch", "auto-batch"))
     assert f"`pem-batch` has {pem:.1f} and `auto-batch` {auto:.1f}" in text
-    assert f"without the mixture: {row_of(row('colored_mnist_mlp', 'ERM_Gray').by_domain)[-1].mean:.1f}" in text
+    assert f"without the mixture: {means('colored_mnist_mlp', 'ERM_Gray')[-1]:.1f}" in text
 
     costs = dict(rebuild["tables"](rebuild["experiments_in"](RESULTS / "colored_mnist_mlp.pack"), ["complexity.md"]))
     ratio = re.search(r"^\| DRM +\|[^|]+\| +([\d.]+)", costs["complexity.md"], re.M)[1]
@@ -134,10 +137,7 @@ def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row):
     assert "was {:.0f}, {:.0f}, {:.0f}, {:.0f} and {:.0f}, while".format(*pem) in text
     assert f"stayed between {min(nnm):.0f} and {max(nnm):.0f}" in text
 
-    mixed, erm = (
-        row_of(row("mixture_colored_mnist_cnn", *names).by_domain)[-1].mean
-        for names in (["DRM_Residual", "mix"], ["ERM"])
-    )
+    mixed, erm = (means("mixture_colored_mnist_cnn", *names)[-1] for names in (["DRM_Residual", "mix"], ["ERM"]))
     assert f"averages {mixed:.1f}, against ERM's {erm:.1f}" in prose("README.md")
 
     hospitals = row("heart", "DRM_Residual", "mix")
@@ -148,13 +148,10 @@ def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row):
     assert "gave +90% the weights {:.1f}, {:.1f} and {:+.1f}".format(*weights) in text
 
 
-def test_the_opening_is_that_of_the_packs(row):
-    def average(*names):
-        return row_of(row(*names).by_domain)[-1].mean
-
-    assert abs(average("mixture_colored_mnist", "DRM_Residual", "mix") - fmean([90, 80, 90])) < 1
+def test_the_opening_is_that_of_the_packs(means):
+    assert abs(means("mixture_colored_mnist", "DRM_Residual", "mix")[-1] - fmean([90, 80, 90])) < 1
     for pack in ("mixture_pacs", "mixture_rotated_mnist"):
-        assert abs(average(pack, "DRM_Residual", "mix") - average(pack, "ERM")) < 1
+        assert abs(means(pack, "DRM_Residual", "mix")[-1] - means(pack, "ERM")[-1]) < 1
 
 
 def test_the_account_of_the_cnns_selection_is_that_of_its_pack(row):
@@ -179,18 +176,16 @@ def test_the_accounts_of_rotated_mnist_and_pacs_are_those_of_their_packs(row):
     assert max(fitted_mixture(pacs, style).r2.mean for style in range(4)) < 0.5
 
 
-def test_the_account_of_fine_tuning_is_that_of_its_pack(rebuild, row):
-    def means(*names):
-        return np.array([cell.mean for cell in row_of(row("mixture_pacs_finetuned", *names).by_domain)])
-
-    erm, mixed = means("ERM"), means("DRM_Residual", "mix")
+def test_the_account_of_fine_tuning_is_that_of_its_pack(rebuild, row, means):
+    pack = "mixture_pacs_finetuned"
+    erm, mixed = means(pack, "ERM"), means(pack, "DRM_Residual", "mix")
     for page in ("README.md", "results/README.md"):
         assert f"is {erm[-1] - mixed[-1]:.1f} points below ERM" in prose(page)
-    assert max(abs(mixed - means("DRM_Residual", "uniform"))) < 0.2
-    assert all(means("DRM", "pem-sample") < erm) and all(means("DRM", "pem-batch") < erm)
-    fitted = row("mixture_pacs_finetuned", "DRM_Residual", "mix")
+    assert max(abs(mixed - means(pack, "DRM_Residual", "uniform"))) < 0.2
+    assert all(means(pack, "DRM", "pem-sample") < erm) and all(means(pack, "DRM", "pem-batch") < erm)
+    fitted = row(pack, "DRM_Residual", "mix")
     assert max(fitted_mixture(fitted, style).r2.mean for style in range(4)) < 0.2
-    for experiment in rebuild["experiments_in"](RESULTS / "mixture_pacs_finetuned.pack"):
+    for experiment in rebuild["experiments_in"](RESULTS / f"{pack}.pack"):
         for shown in rows_of(experiment, "training_domain"):
             assert {model.run.steps[model.step] for style in shown.by_domain for model in style.values()} == {300}
 
