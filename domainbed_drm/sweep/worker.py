@@ -138,8 +138,8 @@ def main(descriptor: int, parent: int) -> None:
             except EOFError:
                 return
             outcome = _attempt(assignment, connection)
-            if torch.cuda.is_initialized() and not outcome.poisoned:
-                gc.collect()
+            if not outcome.poisoned:
+                gc.collect()  # or the finished model stays in memory beside the next
                 torch.cuda.empty_cache()  # for the jobs that share this GPU
             connection.send(outcome)
 

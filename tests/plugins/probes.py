@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+import weakref
 from pathlib import Path
 
 import torch
@@ -110,6 +111,19 @@ class Litters(Probe):
     def state_dict(self, *args, **kwargs):
         torch.set_default_dtype(torch.float64)
         return super().state_dict(*args, **kwargs)
+
+
+@register_algorithm
+class Lingers(Probe):
+    """Refers to itself, so that only the garbage collector frees it, and fails if an earlier job's model is left."""
+
+    alive = weakref.WeakSet()
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        assert not self.alive, "an earlier model is still in memory"
+        self.alive.add(self)
+        self.cycle = [self]
 
 
 @register_algorithm

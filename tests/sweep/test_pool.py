@@ -52,6 +52,11 @@ def test_a_warm_worker_gives_the_records_of_a_fresh_process(cli):
     assert {path: path.stat().st_mtime_ns for path in Path("out").glob("[!.]*/*")} == before
 
 
+def test_a_worker_frees_each_model_before_the_next_job(cli):
+    cli(*LAUNCH, "--algorithms", "Lingers", "--retries", 0)
+    assert len({trace["pid"] for trace in traces()}) == 1 and status_counts(cli) == {"done": 3}
+
+
 def test_failures_stop_no_other_job(cli):
     flags = [*LAUNCH, "--algorithms", "Raises", "KilledOnce", "CudaErrorOnce"]
     result = cli(*flags, expect=1)
