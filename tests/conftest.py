@@ -15,6 +15,8 @@ from domainbed_drm.core.registry import REGISTRIES
 from helpers import ROOT, SHARED, Result, unavailable
 
 torch.set_num_threads(1)  # two test processes share the cores
+# For the processes that tests start, whose idle threads would otherwise spin on the other test's core.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 
 
 def pytest_collection_modifyitems(items):
