@@ -7,6 +7,7 @@ import re
 import runpy
 from dataclasses import replace
 from itertools import product
+from operator import attrgetter
 from statistics import fmean
 
 import numpy as np
@@ -152,6 +153,9 @@ def test_the_opening_is_that_of_the_packs(means):
     assert abs(means("mixture_colored_mnist", "DRM_Residual", "mix")[-1] - fmean([90, 80, 90])) < 1
     for pack in ("mixture_pacs", "mixture_rotated_mnist"):
         assert abs(means(pack, "DRM_Residual", "mix")[-1] - means(pack, "ERM")[-1]) < 1
+    assert (
+        0 < means("mixture_pacs_finetuned", "ERM")[-1] - means("mixture_pacs_finetuned", "DRM_Residual", "mix")[-1] < 2
+    )
 
 
 def test_the_account_of_the_cnns_selection_is_that_of_its_pack(row):
@@ -176,27 +180,22 @@ def test_the_accounts_of_rotated_mnist_and_pacs_are_those_of_their_packs(row):
     assert max(fitted_mixture(pacs, style).r2.mean for style in range(4)) < 0.5
 
 
-def test_the_account_of_fine_tuning_is_that_of_its_pack(rebuild, row):
+def test_the_account_of_fine_tuning_is_that_of_its_pack(row, means):
     pack = "mixture_pacs_finetuned"
+    erm, mixed, pooled = row(pack, "ERM"), row(pack, "DRM_Residual", "mix"), row(pack, "DRM_Residual", "uniform")
 
-    def accuracies(*names):
-        """By style, then by trial."""
-        return np.array([[style[trial].test for trial in (0, 1)] for style in row(pack, *names).by_domain])
+    def by_style_and_trial(shown, read):
+        return np.array([[read(style[trial]) for trial in (0, 1)] for style in shown.by_domain])
 
-    def steps(style):
-        return [model.run.steps[model.step] for model in style.values()]
+    accuracy = attrgetter("test")
+    for variant in ("pem-sample", "pem-batch"):
+        assert (by_style_and_trial(row(pack, "DRM", variant), accuracy) < by_style_and_trial(erm, accuracy)).all()
+    assert abs(means(pack, "DRM_Residual", "sma")[-1] - means(pack, "ERM", "sma")[-1]) < 0.5
+    assert max(fitted_mixture(mixed, style).r2.mean for style in range(4)) < 0.25
 
-    erm = accuracies("ERM")
-    assert (accuracies("DRM_Residual", "mix").mean(axis=0) < erm.mean(axis=0)).all()
-    assert (accuracies("DRM", "pem-sample") < erm).all() and (accuracies("DRM", "pem-batch") < erm).all()
-
-    mixed, pooled = (row(pack, "DRM_Residual", variant) for variant in ("mix", "uniform"))
-    assert max(fitted_mixture(mixed, style).r2.mean for style in range(4)) < 0.5
-    assert (steps(mixed.by_domain[3]), steps(pooled.by_domain[3])) == ([300, 300], [150, 300])
-
-    experiments = rebuild["experiments_in"](RESULTS / f"{pack}.pack")
-    styles = [style for own in experiments for shown in rows_of(own, "training_domain") for style in shown.by_domain]
-    assert fmean(step == 300 for style in styles for step in steps(style)) > 0.5
+    steps = np.array([by_style_and_trial(shown, lambda m: m.run.steps[m.step]) for shown in (erm, pooled, mixed)])
+    assert steps[:, 3, 0].tolist() == [150, 150, 300]
+    assert (steps == 300).mean() > 0.9
 
 
 def test_the_table_of_the_cnn_is_that_of_its_pack(built):
