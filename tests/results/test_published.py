@@ -150,12 +150,13 @@ def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row, me
 
 
 def test_the_opening_is_that_of_the_packs(means):
+    def gain_over_erm(pack):
+        return means(pack, "DRM_Residual", "mix")[-1] - means(pack, "ERM")[-1]
+
     assert abs(means("mixture_colored_mnist", "DRM_Residual", "mix")[-1] - fmean([90, 80, 90])) < 1
     for pack in ("mixture_pacs", "mixture_rotated_mnist"):
-        assert abs(means(pack, "DRM_Residual", "mix")[-1] - means(pack, "ERM")[-1]) < 1
-    assert (
-        0 < means("mixture_pacs_finetuned", "ERM")[-1] - means("mixture_pacs_finetuned", "DRM_Residual", "mix")[-1] < 2
-    )
+        assert abs(gain_over_erm(pack)) < 1
+    assert -2 < gain_over_erm("mixture_pacs_finetuned") < 0
 
 
 def test_the_account_of_the_cnns_selection_is_that_of_its_pack(row):
