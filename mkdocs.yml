@@ -15,26 +15,26 @@ nav:
       - own-table.md
       - models.md
       - add-a-baseline.md
-      - try-a-test-time-method.md
-      - evaluate.md
+      - hooks-and-adapters.md
       - python.md
       - domainbed.md
   - Explanations:
       - protocol.md
       - method.md
       - mixture.md
+      - target-head.md
       - baselines.md
+      - suite.md
       - results/README.md
       - speed.md
       - architecture.md
   - Reference:
       - commands.md
-      - flags.md
       - api.md
       - benchmarks.md
       - backbones.md
       - metrics.md
-      - hooks-and-adapters.md
       - plugins.md
       - records.md
+  - CHANGELOG.md
   - CONTRIBUTING.md

@@ -3,9 +3,9 @@
 import sys
 
 from domainbed_drm.cli.sweep import read_options
-from domainbed_drm.core.records import DONE
-from domainbed_drm.sweep.jobs import make_jobs
-from domainbed_drm.sweep.state import SweepFolder
+from domainbed_drm.core.store.records import DONE
+from domainbed_drm.sweep.planning.jobs import make_jobs
+from domainbed_drm.sweep.state.sweep_folder import SweepFolder
 
 options = read_options("launch", None, sys.argv[2:])
 jobs, sweep = make_jobs(options), SweepFolder(options.output_dir)

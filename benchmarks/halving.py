@@ -13,13 +13,15 @@ import numpy as np
 from tabulate import tabulate
 
 from domainbed_drm.core.errors import log
-from domainbed_drm.core.halving import Contenders, halved, rung_steps
 from domainbed_drm.core.registry import ALGORITHMS
-from domainbed_drm.results.cells import row_of
-from domainbed_drm.results.experiments import Experiment, group_runs
-from domainbed_drm.results.loading import RunScores, load_runs
-from domainbed_drm.results.rows import rows_of
-from domainbed_drm.results.selection import source_merit
+from domainbed_drm.results.reading.loading import load_runs
+from domainbed_drm.results.reading.run_scores import RunScores
+from domainbed_drm.results.selection.cells import row_of
+from domainbed_drm.results.selection.experiments import Experiment
+from domainbed_drm.results.selection.grouping import group_runs
+from domainbed_drm.results.selection.rows import rows_of
+from domainbed_drm.results.selection.rules import source_merit
+from domainbed_drm.sweep.planning.rungs import Contenders, halved, rung_steps
 from timing import OURS, module, timed
 
 PACKS = Path(__file__).parent.parent / "results"

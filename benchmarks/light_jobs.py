@@ -9,7 +9,7 @@ import time
 from statistics import median
 
 from domainbed_drm.core.processes import StopRequest
-from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.core.warm import keep_warm
 from domainbed_drm.training.run import Run
 

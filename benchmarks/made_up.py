@@ -48,7 +48,8 @@ def sweep(folder: Path, runs: int) -> Path:
         args = {"algorithm": algorithm, "dataset": dataset, "trial_seed": trial, "hparams_seed": draw, "seed": number}
         args |= {"test_envs": test_envs, "steps": None, "checkpoint_freq": None, "hparams": None}
         args |= {"holdout_fraction": 0.2, "data_dir": "data", "output_dir": str(run), "skip_model_save": False}
-        hparams = {"lr": chance.random(), "weight_decay": chance.random(), "batch_size": 32, "resnet_dropout": 0.0}
+        drawn = random.Random(f"{trial} {draw}")  # a draw has the same values for every held-out domain
+        hparams = {"lr": drawn.random(), "weight_decay": drawn.random(), "batch_size": 32, "resnet_dropout": 0.0}
         hparams |= {"class_balanced": False, "data_augmentation": True, "resnet18": False}
         with (run / "results.jsonl").open("w") as file:
             for step in [*range(0, 5000, 300), 5000]:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from domainbed_drm.algorithms.drm.mixing import HeadMixer
+from domainbed_drm.algorithms.drm.head_mixer import HeadMixer
 from domainbed_drm.algorithms.drm.selectors import HeadLayout
-from domainbed_drm.training.kept import KeptBatches
-from domainbed_drm.training.scores import Scores
+from domainbed_drm.runtime.kept_batches import KeptBatches
+from domainbed_drm.training.evaluation.tally import Scores
 
 CLASSES, SOURCES, VALIDATION, TARGETS, BATCH_SIZE = 345, 5, 20_000, 170_000, 128
 

@@ -40,12 +40,12 @@ def coral(ours: bool) -> float:
 
 
 def our_batches(data_dir: str, stack: ExitStack, batched: bool) -> tuple[Callable[[], Any], Iterator[Any]]:
-    from domainbed_drm.core.spec import RunSpec
+    from domainbed_drm.core.spec.run_spec import RunSpec
     from domainbed_drm.training.run import Run
 
     hparams = {"backbone_weights": "random", "batched_augmentation": batched}
     run = stack.enter_context(Run(RunSpec(dataset="PACS", data_dir=data_dir, hparams=hparams, device="cpu")))
-    training = (minibatches for minibatches, _ in run._batches(range(run.spec.steps)))
+    training = (minibatches for minibatches, _ in run.batches(range(run.spec.steps)))
     indices = run.data.split(HELD_OUT, "in").indices
     return lambda: run.loader.in_order(HELD_OUT, indices, run.evaluator.batch_size, ()), training
 

@@ -69,7 +69,7 @@ def _cnn_job(bench: Bench, side: str, algorithm: str) -> tuple[float, float, flo
         if side == OURS:  # calibration has to shrink with the data, to be scaled up with it
             plugin = Path(folder, "scaled.py")
             plugin.write_text(
-                "from domainbed_drm.training import evaluation as e\n"
+                "from domainbed_drm.training.evaluation import split_reader as e\n"
                 f"e.CALIBRATION_SAMPLES = round(e.CALIBRATION_SAMPLES * {MNIST_SHARE})\n"
             )
             flags += ["--plugin", plugin]

@@ -4,14 +4,14 @@ import os
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from domainbed_drm.core.console import say, showing_warnings
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.core.options import accepted
-from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.plugins.loading import load_plugins
 from domainbed_drm.core.registry import (
     ADAPTERS,
     ALGORITHMS,
@@ -23,12 +23,13 @@ from domainbed_drm.core.registry import (
     register_dataset,
     register_hook,
 )
-from domainbed_drm.core.spec import RUN_OPTIONS, RunSpec, cache_path
+from domainbed_drm.core.spec.options import accepted
+from domainbed_drm.core.spec.run_spec import RUN_OPTIONS, RunSpec
 from domainbed_drm.core.warm import keep_warm
-from domainbed_drm.results.frames import Results
+from domainbed_drm.results.dataframes import Results
 
 if TYPE_CHECKING:
-    from domainbed_drm.algorithms.base import Algorithm
+    from domainbed_drm.serving.model import Model
     from domainbed_drm.sweep.launch import Launch
 
 _REGISTERED = {
@@ -48,15 +49,17 @@ def run_sweep(**options: Any) -> Results:
     from domainbed_drm.sweep.settling import load_sources, sweep_options
 
     with showing_warnings(), keep_warm():
-        load_sources(options)
-        planned = Launch(sweep_options(_with_names(_with_data_stored(options))))
-        _carry_out(planned)
+        recipe, _ = load_sources(options)
+        given = {name: value for name, value in options.items() if value is not None}
+        with _data_stored((recipe.content if recipe else {}) | given) as stored:
+            planned = Launch(sweep_options(_with_names(options | {key: stored[key] for key in stored.keys() & given})))
+            _carry_out(planned)
     return Results([planned.sweep.path])
 
 
 def evaluate_sweep(output_dir: str | os.PathLike[str], **options: Any) -> Results:
     """Score a finished sweep's models, with no training. The arguments are the flags of `sweep evaluate`."""
-    from domainbed_drm.sweep.evaluate import Evaluate
+    from domainbed_drm.sweep.finished.evaluate import Evaluate
 
     with showing_warnings(), keep_warm():
         load_plugins(accepted({"plugin": options.get("plugin")}, RUN_OPTIONS).get("plugin", ()))
@@ -68,27 +71,32 @@ def evaluate_sweep(output_dir: str | os.PathLike[str], **options: Any) -> Result
 def _carry_out(planned: "Launch") -> None:
     if planned.options.dry_run:
         sys.stdout.writelines(planned.listing())
-    elif tally := planned.run():
-        tally.raise_if_unfinished()
+    elif counts := planned.run():
+        counts.raise_if_unfinished()
 
 
 def train_run(**options: Any) -> Results:
     """Do or resume one run in this process. The arguments are the flags of `train`."""
-    from domainbed_drm.training.single import train_here
+    from domainbed_drm.training.foreground import train_here
 
-    with showing_warnings(), keep_warm():
-        spec = RunSpec(**accepted(_with_names(_with_data_stored(options)), RUN_OPTIONS))
+    with showing_warnings(), keep_warm(), _data_stored(options) as stored:
+        spec = RunSpec(**accepted(_with_names(options | stored), RUN_OPTIONS))
         train_here(spec, say)
     return Results([spec.output_dir])
 
 
-def fit_model(**options: Any) -> "Algorithm":
+def fit_model(**options: Any) -> "Model":
     """Train on all domains, write the model's file and return the model. The arguments are the flags of `fit`."""
-    from domainbed_drm.sweep.fit import fit
-    from domainbed_drm.training.model_file import load_model
+    from domainbed_drm.serving.model_file import load_model
+    from domainbed_drm.sweep.finished.fit import fit
 
-    with showing_warnings(), keep_warm(), tempfile.TemporaryDirectory() as folder:
-        return load_model(fit(_with_names(_with_data_stored(options, folder))))
+    with (
+        showing_warnings(),
+        keep_warm(),
+        tempfile.TemporaryDirectory() as folder,
+        _data_stored(options, folder) as stored,
+    ):
+        return load_model(fit(_with_names(options | stored)))
 
 
 def load_results(*inputs: str | os.PathLike[str], include_incomplete: bool = False) -> Results:
@@ -98,8 +106,12 @@ def load_results(*inputs: str | os.PathLike[str], include_incomplete: bool = Fal
     return Results(inputs, include_incomplete).load()
 
 
-def _with_data_stored(options: Mapping[str, Any], folder: str | None = None) -> dict[str, Any]:
-    """A DataFrame, or a dict of arrays, becomes a file in the output folder, since later commands read it again."""
+@contextmanager
+def _data_stored(options: Mapping[str, Any], folder: str | None = None) -> Iterator[dict[str, Any]]:
+    """A DataFrame, or a dict of arrays, becomes a file in the output folder, since later commands read it again.
+
+    `options` must have all that says which columns to leave out, and that includes a recipe's.
+    """
     import pandas as pd
 
     from domainbed_drm.datasets.tables.in_memory import stored_reference
@@ -107,18 +119,19 @@ def _with_data_stored(options: Mapping[str, Any], folder: str | None = None) -> 
     def stored(given: Any) -> Any:
         if not isinstance(given, pd.DataFrame | Mapping):
             return given
-        paths = accepted({name: options.get(name) for name in ("output_dir", "cache_dir")}, RUN_OPTIONS)
-        # A dry run changes nothing in its output folder.
-        home = cache_path(paths.get("cache_dir")) if options.get("dry_run") else folder or paths.get("output_dir")
-        if not home:
+        own = accepted({name: options.get(name) for name in ("output_dir", "dataset_options")}, RUN_OPTIONS)
+        dry_run = bool(options.get("dry_run"))
+        if not (home := folder or own.get("output_dir") or "." * dry_run):
             raise InputError("a DataFrame or arrays need an output_dir, where a copy of them is kept")
-        return stored_reference(given, Path(home, ".data").absolute())
+        place = Path(home, ".data").absolute()
+        return stack.enter_context(stored_reference(given, own.get("dataset_options", {}), place, dry_run=dry_run))
 
-    changed = dict(options)
-    for key in options.keys() & {"dataset", "datasets"}:
-        value = options[key]
-        changed[key] = list(map(stored, value)) if isinstance(value, list | tuple) else stored(value)
-    return changed
+    with ExitStack() as stack:
+        changed = {}
+        for key in options.keys() & {"dataset", "datasets"}:
+            value = options[key]
+            changed[key] = list(map(stored, value)) if isinstance(value, list | tuple) else stored(value)
+        yield changed
 
 
 def _with_names(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,19 +16,21 @@ from statistics import fmean
 import numpy as np
 from tabulate import tabulate
 
+from domainbed_drm.cli.study import mixture as mixture_study
 from domainbed_drm.core.errors import InputError, log
-from domainbed_drm.results.collect import render
-from domainbed_drm.results.experiments import Experiment, group_runs
 from domainbed_drm.results.figures import draw_figures
 from domainbed_drm.results.figures.heads import by_domain_and_head, prediction_entropy
-from domainbed_drm.results.intervals import t_interval
-from domainbed_drm.results.loading import IN, load_runs
-from domainbed_drm.results.plotting import save_figure
-from domainbed_drm.results.rendering import as_markdown
-from domainbed_drm.results.report import Request
-from domainbed_drm.results.rows import Row, rows_of
+from domainbed_drm.results.figures.plotting import save_figure
+from domainbed_drm.results.reading.loading import load_runs
+from domainbed_drm.results.reading.run_scores import IN
+from domainbed_drm.results.rendering.formats import as_markdown, render
+from domainbed_drm.results.selection.cells import signed
+from domainbed_drm.results.selection.differences import t_interval
+from domainbed_drm.results.selection.experiments import Experiment
+from domainbed_drm.results.selection.grouping import group_runs
+from domainbed_drm.results.selection.request import Request
+from domainbed_drm.results.selection.rows import Row, rows_of
 from domainbed_drm.results.tables import TABLES
-from domainbed_drm.studies import mixture as mixture_study
 
 HERE = Path(__file__).parent
 READMES = (HERE.parent / "README.md", HERE / "README.md")
@@ -135,7 +137,7 @@ def _entropy_gaps(erm: Row, drm: Row) -> list[float]:
 
 
 def _with_interval(values: Sequence[float], decimals: int = 3) -> str:
-    mean, *ends = (f"{number:+z.{decimals}f}" for number in (fmean(values), *(t_interval(values) or ())))
+    mean, *ends = (signed(number, decimals) for number in (fmean(values), *(t_interval(values) or ())))
     return f"{mean} [{', '.join(ends)}]" if ends else mean
 
 

@@ -1,18 +1,18 @@
-import io
+import gc
 import os
 import runpy
 import shutil
+import subprocess
 import sys
 from collections import Counter
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
 import torch
 
-from domainbed_drm.core import plugins
+from domainbed_drm.core.plugins import loading as plugins
 from domainbed_drm.core.registry import REGISTRIES
-from helpers import ROOT, SHARED, Result, unavailable
+from helpers import ROOT, SHARED, Result, has_traceback, unavailable
 
 torch.set_num_threads(1)  # two test processes share the cores
 # For the processes that tests start, whose idle threads would otherwise spin on the other test's core.
@@ -25,6 +25,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
         if item.get_closest_marker("domainbed") and not os.environ.get("DOMAINBED_DIR"):
             item.add_marker(pytest.mark.skip(reason="DOMAINBED_DIR doesn't name a clone of DomainBed"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through torch and pandas, for half a second
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -47,10 +51,11 @@ def isolation(tmp_path, monkeypatch, request):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     yield
-    for key in plugins._loaded:
-        for name, module in list(sys.modules.items()):
-            if name == key or getattr(module, "__dict__", {}).get("__file__") == key:
-                del sys.modules[name]
+    files = {str(file) for plugin in plugins._loaded.values() for file in [*plugin.texts][:1]}
+    for name, module in list(sys.modules.items()):
+        file = str(getattr(module, "__dict__", {}).get("__file__"))
+        if file in files or file.startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture
@@ -62,7 +67,7 @@ def cli(capfd):
         capfd.readouterr()
         result = Result(main([str(word) for word in words]), *capfd.readouterr())
         assert result.status == expect, result.err
-        assert "Traceback" not in result.err or expect == 1
+        assert not has_traceback(result.err), result.err
         return result
 
     return run
@@ -82,25 +87,9 @@ def refused(cli):
 
 
 @pytest.fixture
-def here():
-    """The flags of a launcher that runs each job's command in this process, which spares starting a worker."""
-    from domainbed_drm import register_launcher
-    from domainbed_drm.cli.main import main
-    from domainbed_drm.sweep import JobEnd, Launcher
-
-    @register_launcher("here")
-    class Here(Launcher):
-        def check_classes(self, classes):
-            pass
-
-        def run(self, jobs):
-            for job in jobs:
-                _, _, module, *words = job.command
-                with redirect_stdout(io.StringIO()):
-                    status = main([*module.split(".")[1:], *words])
-                yield JobEnd(job, "it failed" * status)
-
-    return ["--command_launcher", "here"]
+def few_digits(monkeypatch):
+    """ColoredDigits without its shifted copies, in this process: a ninth as much to evaluate."""
+    monkeypatch.setattr("domainbed_drm.datasets.digits._SHIFTS", [(0, 0)])
 
 
 @pytest.fixture(scope="session")
@@ -142,6 +131,14 @@ def clone(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", folder)
     sys.path.insert(0, folder)
     return domainbed_module
+
+
+@pytest.fixture(scope="session")
+def inputs(shared, tmp_path_factory):
+    """A folder of small files that have been misread or refused. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("inputs")
+    subprocess.run([sys.executable, shared / "make_inputs.py", folder], check=True)
+    return folder
 
 
 @pytest.fixture(scope="session")

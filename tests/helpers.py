@@ -13,11 +13,10 @@ import pytest
 import torch
 from PIL import Image
 
-from domainbed_drm.algorithms import get_algorithm_class
 from domainbed_drm.core.processes import StopRequest
-from domainbed_drm.core.registry import ALGORITHMS
-from domainbed_drm.core.search import default_hparams
-from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.registry import ALGORITHMS, dataset_info
+from domainbed_drm.core.spec.run_spec import RunSpec
+from domainbed_drm.core.spec.search import space_of
 from domainbed_drm.training.run import Run
 
 ROOT = Path(__file__).parent.parent
@@ -27,8 +26,9 @@ MLP = '{"backbone": "mlp"}'
 # The flags of a sweep of three quick jobs for each algorithm.
 TINY = ["--datasets", "Debug28", "--n_hparams", 1, "--n_trials", 1, "--steps", 2, "--hparams", MLP]
 TINY += ["--single_test_envs", "--skip_confirmation", "--output_dir", "out"]
+INLINE = ["--command_launcher", "inline"]  # starts no process, and the jobs see a test's patches
 SHAPE = (2, 28, 28)
-ON_ANY_BACKBONE = [name for name in ALGORITHMS.builtins if "MIRO" not in name]
+ON_ANY_BACKBONE = [name for name in ALGORITHMS.builtins if "MIRO" not in name and not ALGORITHMS[name].FITS_ONCE]
 
 
 class Result(NamedTuple):
@@ -45,6 +45,11 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
+def has_traceback(messages):
+    """Of the command's own. A launch quotes a failed job's log behind a bar."""
+    return any("Traceback" in line and not line.startswith("  | ") for line in messages.splitlines())
+
+
 def spawn(module, *words, **options):
     """`python -m MODULE WORDS` as a real process."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL} | options
@@ -53,7 +58,7 @@ def spawn(module, *words, **options):
 
 def finish(process, expect=0):
     result = Result(0, *process.communicate(timeout=500))._replace(status=process.returncode)
-    assert result.status == expect, result.err
+    assert result.status == expect and not has_traceback(result.err), result.err
     return result
 
 
@@ -68,6 +73,10 @@ def wait_until(condition, seconds=240):
 def children(pid):
     listing = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True).stdout
     return [int(child) for child in listing.split()]
+
+
+def workers_of(launcher):
+    return [worker for fork_server in children(launcher.pid) for worker in children(fork_server)]
 
 
 def is_alive(pid):
@@ -85,7 +94,7 @@ def records(folder):
 
 def outcome(folder):
     """A run's records, less what may differ between two runs of the same thing."""
-    incidental = ("args", "step_time", "inference_time", "mem_gb", "plugins")
+    incidental = ("args", "step_time", "inference_time", "mem_gb", "plugins", "summaries")
     return [{key: value for key, value in record.items() if key not in incidental} for record in records(folder)]
 
 
@@ -121,10 +130,16 @@ def train(output_dir, stop=None, **options):
         return run.train(StopRequest() if stop is None else stop)
 
 
+def search_space(algorithm, dataset, overrides=None):
+    return space_of(
+        ALGORITHMS[algorithm] if isinstance(algorithm, str) else algorithm, dataset_info(dataset), overrides
+    )
+
+
 def build(name, domains=3, classes=4, **hparams):
     torch.manual_seed(0)
-    values = default_hparams(name, "ColoredMNIST") | {"backbone": "mlp"} | hparams
-    return get_algorithm_class(name)(SHAPE, classes, domains, values)
+    values = search_space(name, "ColoredMNIST").values() | {"backbone": "mlp"} | hparams
+    return ALGORITHMS[name](SHAPE, classes, domains, values)
 
 
 def minibatches(seed, domains=3, classes=4, size=8, shape=SHAPE):

@@ -2,6 +2,7 @@ import importlib
 import json
 import os
 import sys
+import textwrap
 import threading
 from itertools import product
 from pathlib import Path
@@ -16,7 +17,7 @@ from nbclient import NotebookClient
 import domainbed_drm as dg
 from domainbed_drm.algorithms import ERM
 from domainbed_drm.results.tables import TABLES
-from helpers import ROOT, build, children, is_alive, outcome, records, run_folders, spawn, wait_until
+from helpers import ROOT, build, is_alive, outcome, records, run_folders, spawn, wait_until, workers_of
 
 QUICK = {"datasets": ["Debug28"], "n_hparams": 1, "n_trials": 1, "steps": 2, "single_test_envs": True}
 QUICK |= {"hparams": {"backbone": "mlp"}, "workers": 1, "output_dir": "out"}
@@ -61,7 +62,8 @@ class Headless(dg.Algorithm):
 def test_classes_from_a_notebook_train_in_the_workers(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     edited = CELLS[1].replace("7.0", "8.0")
-    cells = [*CELLS, CELLS[1], CELLS[2], edited, CELLS[2]]
+    attempt = f"try:{textwrap.indent(CELLS[2], ' ')}except dg.InputError as error:\n print(error)"
+    cells = [*CELLS, "# Run again.\n" + CELLS[1], CELLS[2], edited, attempt]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     NotebookClient(notebook, timeout=300, kernel_name="python3").execute()
     table = pd.read_csv("table.csv", keep_default_na=False)
@@ -71,10 +73,11 @@ def test_classes_from_a_notebook_train_in_the_workers(monkeypatch):
     found = dg.load_results("out").records
     assert set(found[found.algorithm == "Marked"].mark) == {7.0}
     again, after_edit = ("".join(output.get("text", "") for output in notebook.cells[n].outputs) for n in (4, 6))
-    assert "6 done" in again and "different version" not in again
-    assert "3 finished runs used a different version of the plugin Marked" in after_edit
+    assert "6 done" in again and "source of" not in again
+    assert "3 runs of other code (algorithm:Marked)" in after_edit
 
 
+@pytest.mark.slow
 def test_python_and_the_command_line_give_one_table_and_survive_a_kill(cli, shared):
     options = {"datasets": ["ColoredMNIST"], "algorithms": ["ERM", "DRM"], "hooks": ["sma"], "adapters": ["t3a"]}
     options |= {"data_dir": str(shared / "data"), "steps": 21, "checkpoint_freq": 10, "holdout_fraction": 0.05}
@@ -87,7 +90,8 @@ def test_python_and_the_command_line_give_one_table_and_survive_a_kill(cli, shar
     flags += ["--hparams", json.dumps(hparams)]
     launcher = spawn("domainbed_drm.sweep", *flags)
     wait_until(lambda: list(Path("killed").glob("*/checkpoint.pt")))
-    workers = children(launcher.pid)
+    workers = workers_of(launcher)
+    assert workers
     launcher.kill()
     launcher.communicate()
     wait_until(lambda: not any(map(is_alive, workers)))
@@ -122,6 +126,9 @@ def test_one_run_its_records_and_every_table(cli):
     cli("collect_results", "--input_dir", "out", "--pack", "pack")
     for name in TABLES:
         rows = json.loads(cli("collect_results", "--input_dir", "out", "--table", name, "--format", "json").out)
+        if name == "gains":  # it needs every domain held out
+            assert not rows and dg.load_results("pack").table(name).empty
+            continue
         assert rows
         pd.testing.assert_frame_equal(dg.load_results("pack").table(name), pd.DataFrame(rows))
 
@@ -178,25 +185,28 @@ from types import SimpleNamespace
 from domainbed_drm import register_algorithm
 from domainbed_drm.algorithms import ERM
 
+import my_settings
+
 settings = SimpleNamespace(mark=1.0)
 
 @register_algorithm
 class Marked(ERM):
     def update(self, minibatches, unlabeled=None):
-        return super().update(minibatches) | {"mark": settings.mark}
+        return super().update(minibatches) | {"mark": settings.mark * my_settings.scale()}
 """
 
 
-def test_a_modules_class_trains_as_it_is_in_memory_and_may_be_reloaded(monkeypatch, caplog):
+def test_a_modules_class_trains_as_it_is_in_memory_and_may_be_reloaded(monkeypatch):
     Path("my_methods.py").write_text(MODULE)
+    Path("my_settings.py").write_text("SCALE = 1\ndef scale(): return SCALE")
     monkeypatch.syspath_prepend(Path.cwd())
     module = importlib.import_module("my_methods")
-    module.settings.mark = 2.0
+    module.settings.mark, module.my_settings.SCALE = 0.5, 4
     assert set(dg.run_sweep(algorithms=[module.Marked], **QUICK).records.mark) == {2.0}
     one = {"algorithm": "Marked", "dataset": "Debug28", "steps": 1, "hparams": QUICK["hparams"], "output_dir": "one"}
     dg.train_run(**one)
-    assert "different version" not in caplog.text
-    importlib.reload(module)
     dg.run_sweep(algorithms=[module.Marked], **QUICK)
-    dg.train_run(**one)
-    assert caplog.text.count("different version") == 2
+    importlib.reload(module)
+    for call in (lambda: dg.run_sweep(algorithms=[module.Marked], **QUICK), lambda: dg.train_run(**one)):
+        with pytest.raises(dg.InputError, match="other code"):
+            call()

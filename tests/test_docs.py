@@ -14,7 +14,7 @@ import pytest
 from nbclient import NotebookClient
 
 import domainbed_drm
-from helpers import ROOT, TINY, finish, make_images, noise_image, spawn
+from helpers import INLINE, ROOT, TINY, finish, make_images, noise_image, spawn
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[!.]*/README.md")]
 
@@ -39,7 +39,7 @@ def reference():
 
 
 @pytest.fixture
-def follow(cli, here):
+def follow(cli, few_digits):
     """Runs a page's commands with few steps, and returns all that they print."""
 
     def shortened(words):
@@ -47,8 +47,8 @@ def follow(cli, here):
             if "--command_launcher" in words:  # for GPUs or a cluster
                 return [*words, "--dry_run"]
             steps = ["--steps", 3, "--checkpoint_freq", 1] if "--halving" in words else ["--steps", 1]
-            return [*words, *steps, "--skip_confirmation", *here]
-        more = {"train": ["--steps", 1], "fit": ["--steps", 1], "evaluate": here, "trim": ["--skip_confirmation"]}
+            return [*words, *steps, "--skip_confirmation", *INLINE]
+        more = {"train": ["--steps", 1], "fit": ["--steps", 1], "evaluate": INLINE, "trim": ["--skip_confirmation"]}
         return [*words, *more.get(words[words[0] == "sweep"], [])]
 
     def run(page, leaving_out=lambda words: False):
@@ -98,13 +98,14 @@ def test_the_tutorial(follow):
     assert re.findall(r"^(\w.*?) & ", printed, re.M) == ["Algorithm", "ERM", "ERM+t3a {*}", "Ours {*}"]
 
 
+@pytest.mark.slow
 def test_the_guides_to_sweeps_tables_and_evaluation(follow, shared):
     shutil.copytree(shared / "data/MNIST", "datasets/MNIST")  # so that download finds nothing to do
     shutil.copytree(ROOT / "sweep", "sweep")
     printed = follow("sweeps.md")
     assert "A sweep should work here" in printed and "Successive halving stopped" in printed
     assert "\nOurs " in follow("tables.md") and list(Path("figures").glob("*.pdf"))
-    follow("evaluate.md")
+    follow("hooks-and-adapters.md", leaving_out=lambda words: "outputs/first" not in words)
     assert list(Path("outputs/first/evaluations").glob("*/done"))
 
 
@@ -137,6 +138,7 @@ def test_add_a_baseline_leads_to_a_row(follow):
     assert printed.count("  ok  ") == 7 and re.search(r"^Smoothed +\d", printed, re.M)
 
 
+@pytest.mark.slow
 def test_the_notebook_goes_from_a_method_to_a_figure(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     notebook = nbformat.read(ROOT / "docs/new-method.ipynb", as_version=4)
@@ -145,17 +147,18 @@ def test_the_notebook_goes_from_a_method_to_a_figure(monkeypatch):
     assert "ChannelDropout" in shown[-2]["text/plain"] and "image/png" in shown[-1]
 
 
+@pytest.mark.slow
 def test_the_python_page_runs_as_a_script():
     Path("script.py").write_text(code_block("python.md", "python") + "print(len(table), losses.shape)")
     printed = finish(spawn("script")).out
     assert re.search(r"^Noisy\+sma +\d", printed, re.M) and printed.endswith("16 (3, 2)\n")
 
 
-def test_the_example_metric_backbone_and_recipe_work_together(cli, here):
+def test_the_example_metric_backbone_and_recipe_work_together(cli):
     Path("mine.py").write_text(code_block("metrics.md", "python") + code_block("backbones.md", "python"))
-    Path("recipe.toml").write_text(code_block("sweeps.md", "toml"))
+    Path("recipe.toml").write_text(code_blocks("sweeps.md", "toml")[-1])
     flags = ["--recipe", "recipe.toml", "--plugin", "mine.py", "--hparams", '{"backbone": "shallow"}', "--test_envs", 0]
-    cli("sweep", "launch", *TINY, *here, *flags)
+    cli("sweep", "launch", *TINY, *INLINE, *flags)
     table = cli("collect_results", "--input_dir", "out", "--metric", "brier").out
     assert re.search(r"^CORAL \[mmd_gamma=10\] +\d\.\d{3} ", table, re.M)
 

@@ -1,8 +1,11 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from helpers import ROOT, finish, spawn
 
@@ -11,6 +14,7 @@ def run(*words, **options):
     subprocess.run([str(word) for word in words], check=True, capture_output=True, **options)
 
 
+@pytest.mark.slow
 def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_quickstart():
     for name in ("domainbed_drm", "algorithms", "sweep", "tests"):
         shutil.copytree(ROOT / name, f"checkout/{name}", ignore=shutil.ignore_patterns("__pycache__"))
@@ -51,3 +55,9 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_quickstart():
     assert len(list(Path("second").glob("*/done"))) == 3
     for script in Path("git/bin").iterdir():
         run(script, "--help", **from_git)
+
+
+def test_wandbs_lower_bound_resumes_a_curve_offline():
+    """Earlier releases ignore `resume` without a connection."""
+    bound = re.search(r"wandb>=(\d+)\.(\d+)", (ROOT / "setup.cfg").read_text())
+    assert (int(bound[1]), int(bound[2])) >= (0, 31)

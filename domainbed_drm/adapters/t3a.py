@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from domainbed_drm.adapters.base import Adapter
-from domainbed_drm.algorithms.base import Trainable, entropy
-from domainbed_drm.core.errors import InputError
+from domainbed_drm.algorithms.base import Trainable, entropy, output_layer_inputs
 from domainbed_drm.core.hparams import Hparam
 
 ALL = -1
@@ -23,6 +22,7 @@ def _check_supports(count: int) -> None:
 class T3A(Adapter):
     """Classifies by the means of the surest test features of each class (Iwasawa and Matsuo, 2021)."""
 
+    NEEDS_LINEAR_HEAD = True
     HPARAMS = {"t3a_supports": Hparam(100, candidates=(1, 5, 20, 50, 100, ALL), check=_check_supports)}
 
     @torch.no_grad()
@@ -32,10 +32,6 @@ class T3A(Adapter):
         layers = model.output_layers()
         self.weight = torch.cat([layer.weight for layer in layers], dim=1) / len(layers)
         self.bias = sum(layer.bias for layer in layers if layer.bias is not None) / len(layers)
-        self._inputs: dict[nn.Module, Tensor] = {}
-        self._layers = layers
-        for layer in layers:
-            layer.register_forward_pre_hook(lambda layer, inputs: self._inputs.update({layer: inputs[0]}))
 
         self.supports = self.weight[:0]  # of unit length
         self.labels = torch.zeros(0, dtype=torch.long, device=self.weight.device)
@@ -45,16 +41,9 @@ class T3A(Adapter):
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
-        features = self._features(x)
+        features = torch.cat(output_layer_inputs(self.model, x), dim=1)
         self._add_supports(features)
         return features @ F.normalize(self.sums, dim=1).T
-
-    def _features(self, x: Tensor) -> Tensor:
-        self._inputs.clear()
-        self.model.predict(x)
-        if len(self._inputs) < len(self._layers):
-            raise InputError(f"t3a needs the layers that {type(self.model).__name__}.predict uses; see output_layers")
-        return torch.cat([self._inputs[layer] for layer in self._layers], dim=1)
 
     def _add_supports(self, features: Tensor) -> None:
         logits = features @ self.weight.T + self.bias

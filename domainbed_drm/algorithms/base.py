@@ -54,10 +54,23 @@ class Predictor(Protocol):
     def predict(self, x: Tensor) -> Tensor: ...
 
 
+class _UnlessSubmodule:
+    """A method that gives way to a submodule of its name, which torch would hide behind a plain method."""
+
+    def __init__(self, method: Callable[..., Any]):
+        self.method = method
+
+    def __get__(self, module: nn.Module | None, cls: type) -> Any:
+        own = None if module is None else module._modules.get(self.method.__name__)
+        return self.method.__get__(module, cls) if own is None else own
+
+
 class Trainable(nn.Module):
     """What a run calls. A class from elsewhere, such as one of DomainBed's, gets these defaults mixed in."""
 
     ENCODER_PER_DOMAIN: ClassVar[bool] = False
+    FITS_ONCE: ClassVar[bool] = False  # true of a FitsOnce, whose `fit` takes the place of all steps
+    HAS_LINEAR_HEAD: ClassVar[bool] = True  # False: it runs without the adapters that need one
     READS_BLOCKS: ClassVar[bool] = False  # of its backbone, so a sweep first sees that they can be found
     RECOMMENDED_VARIANTS: ClassVar[int] = 0  # each has a best model of its own, which takes disk
     RESUMABLE: ClassVar[bool] = True  # False: an interrupted run starts again
@@ -76,12 +89,21 @@ class Trainable(nn.Module):
         """Logits, of shape (samples, classes)."""
         raise NotImplementedError(f"{type(self).__name__} has no predict")
 
+    def predict_with_weights(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits, and the weights of the heads that gave them, as (heads, samples). `Model.classify` shows both."""
+        return self.predict(x), torch.empty(0, len(x))
+
+    @_UnlessSubmodule
+    def features(self, x: Tensor) -> Tensor:
+        """What the last linear layer gets, as (samples, features). If several get other inputs, these are joined."""
+        return joined_inputs(output_layer_inputs(self, x))
+
     def infer(self, x: Tensor) -> Prediction:
         """What the evaluator calls. Override it to offer variants or diagnostics."""
         return Prediction(self.predict(x))
 
     def calibrate(self, sources: Sequence[Iterable[Tensor]]) -> None:
-        """Called before each evaluation, with batches of each source's training inputs."""
+        """Called before each evaluation, with batches of each source's training inputs. It must train nothing."""
 
     def describe_variants(self) -> list[Variant]:
         """What the variants are, in the order of the tables."""
@@ -98,7 +120,7 @@ class Trainable(nn.Module):
         """Called on a saved model that is to be scored again, before `calibrate`. Plugins may have come since."""
 
     def output_layers(self) -> list[nn.Linear]:
-        """The linear layers whose mean gives the logits, for adapters that replace them."""
+        """The linear layers whose mean gives the logits, for adapters. By default, the last of `classifier`."""
         classifier = dict(self.named_children()).get("classifier")
         if classifier is None:
             raise InputError(f"{type(self).__name__} has no `classifier`; give it an output_layers method")
@@ -126,8 +148,10 @@ class Algorithm(Trainable):
         "batched_augmentation": Hparam(False),
         "nonlinear_classifier": Hparam(False),
         "backbone": Hparam("auto", check=check_backbone_name, small_images=Hparam("cnn")),
+        "linear_encoder": Hparam(False),
         "backbone_weights": Hparam(""),
         "freeze_backbone": Hparam(False),
+        "scale_features": Hparam(True),
         "image_size": Hparam(IMAGE_SIZE, check=between(14, 1024)),
         "resnet18": Hparam(False),
         "resnet50_augmix": Hparam(False),
@@ -189,8 +213,38 @@ def entropy(logits: Tensor) -> Tensor:
     return torch.special.entr(logits.double().softmax(dim=-1)).sum(dim=-1)
 
 
+def output_layer_inputs(model: Trainable, x: Tensor) -> list[Tensor]:
+    """What each of the `output_layers` gets while the model predicts."""
+    return traced(model, model.predict, x)[0]
+
+
+def joined_inputs(inputs: Sequence[Tensor]) -> Tensor:
+    distinct = {(own.data_ptr(), own.shape): own for own in inputs}
+    return torch.cat(list(distinct.values()), dim=1)
+
+
+def traced(model: Trainable, predict: Callable[[Tensor], Tensor], x: Tensor) -> tuple[list[Tensor], Tensor]:
+    """What each of the `output_layers` gets during `predict`, and what that gives."""
+    layers = model.output_layers()
+    found: dict[nn.Module, Tensor] = {}
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda own, inputs: found.update({own: inputs[0]})))
+        logits = predict(x)
+    if any(layer not in found for layer in layers):
+        raise InputError(f"{type(model).__name__}.predict doesn't use the layers that its output_layers names")
+    return [found[layer] for layer in layers], logits
+
+
 def last_linear(head: nn.Module) -> nn.Linear:
     *_, last = head.modules()
     if not isinstance(last, nn.Linear):
         raise InputError(f"the head ends in a {type(last).__name__}, and not in a linear layer")
     return last
+
+
+def as_class_logits(logits: Tensor, samples: int) -> Tensor:
+    """Checks the shape (variants, samples, classes). One logit for two classes becomes two."""
+    if logits.dim() != 3 or logits.shape[1] != samples:
+        raise ValueError(f"predict must give (samples, classes), and gave {tuple(logits.shape[1:])}")
+    return torch.cat([torch.zeros_like(logits), logits], dim=2) if logits.shape[2] == 1 else logits

@@ -1,7 +1,6 @@
 """From an algorithm's class to an object that is ready for its first step."""
 
 import copy
-import inspect
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,7 +12,7 @@ from domainbed_drm.algorithms.base import OPTIMIZERS, Algorithm, Trainable
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparams, Values, declared_hparams
 from domainbed_drm.runtime.module_state import stateful_attributes
-from domainbed_drm.runtime.run_view import RunView
+from domainbed_drm.runtime.run_view import DataAccess, RunView
 
 
 @dataclass(frozen=True)
@@ -25,13 +24,16 @@ class Blueprint:
     hparams: Hparams
     total_steps: int
 
-    def build(self, device: torch.device | str = "cpu", output_dir: Path = Path()) -> RunView:
+    def build(
+        self, device: torch.device | str = "cpu", output_dir: Path = Path(), access: DataAccess | None = None
+    ) -> RunView:
         hparams = Values(self.cls, copy.deepcopy(self.hparams))
         algorithm = trainable(self.cls)(self.input_shape, self.num_classes, self.num_domains, hparams)
-        run = RunView(algorithm.to(device), self.total_steps, output_dir=output_dir)
-        if takes_setup(type(algorithm)):
+        run = RunView(algorithm.to(device), self.total_steps, output_dir=output_dir, access=access)
+        if type(algorithm).setup is not Trainable.setup:
             algorithm.setup(run)
             algorithm.to(device)  # for what setup has made
+        run.is_set_up = True
         self._refuse_other_optimizer(algorithm)
         return run
 
@@ -51,12 +53,3 @@ class Blueprint:
 def trainable(cls: type) -> Any:
     """The class, with our defaults for the optional methods that it lacks."""
     return cls if issubclass(cls, Trainable) else type(cls.__name__, (cls, Trainable), {})
-
-
-def takes_setup(cls: type[Trainable]) -> bool:
-    """False too for a helper of that name that the class calls itself, as a plugin for the first release may have."""
-    arguments = list(inspect.signature(cls.setup).parameters)[1:]
-    if cls.setup is Trainable.setup or not arguments:
-        return False
-    members = (member for base in cls.__mro__ for name, member in vars(base).items() if name != "setup")
-    return arguments[0] == "run" or not any(inspect.isfunction(m) and "setup" in m.__code__.co_names for m in members)

@@ -15,7 +15,7 @@ from domainbed_drm.networks import Classifier, Featurizer
 
 
 class ERM(Algorithm):
-    """One classifier on the pooled source domains."""
+    """Ordinary training of one classifier on all source domains together."""
 
     def __init__(self, input_shape: Sequence[int], num_classes: int, num_domains: int, hparams: Mapping[str, Any]):
         super().__init__(input_shape, num_classes, num_domains, hparams)

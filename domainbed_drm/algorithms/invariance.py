@@ -57,7 +57,7 @@ def irm_penalty(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 class IRM(AnnealedPenalty):
-    """Invariant risk minimization (Arjovsky et al., 2019)."""
+    """Invariant risk minimization: asks one classifier to be the best in every domain (Arjovsky et al., 2019)."""
 
     PREFIX = "irm"
     HPARAMS = {

@@ -16,8 +16,9 @@ from domainbed_drm.algorithms.parts import descend, pooled
 from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparam, at_least
-from domainbed_drm.networks.backbone import FROM_SCRATCH
-from domainbed_drm.networks.pretrained import PretrainedEncoder
+from domainbed_drm.networks.backbone import is_from_scratch
+from domainbed_drm.networks.pretrained import PretrainedEncoder, blank_batch
+from domainbed_drm.runtime.averaging import batch_norms
 
 FIRST_VARIANCE, LEAST_VARIANCE, VARIANCE_LR_FACTOR = 0.1, 1e-5, 10
 _NEEDS = "MIRO keeps a pretrained ResNet or ViT near its first weights while it fine-tunes it"
@@ -28,6 +29,8 @@ class _Oracle:
 
     def __init__(self, encoder: PretrainedEncoder):
         self.encoder = copy.deepcopy(encoder).eval().requires_grad_(False)
+        for norm in () if encoder.freeze_bn else batch_norms(self.encoder):
+            norm.train().track_running_stats = False  # it normalises by the batch, as the encoder does
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -42,7 +45,7 @@ class _Penalty(nn.Module):
         super().__init__()
         self.oracle = _Oracle(encoder)
         start = math.log(math.expm1(FIRST_VARIANCE - LEAST_VARIANCE))  # the inverse of softplus
-        outputs = self.oracle.block_outputs(torch.zeros(1, *input_shape), None)
+        outputs = self.oracle.block_outputs(blank_batch(2, input_shape), None)
         self.betas = nn.ParameterList(torch.full(_one_for_each_channel(output), start) for output in outputs)
 
     def forward(self, encoder: PretrainedEncoder, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,7 +83,7 @@ class _WithPenalty(Algorithm):
     @classmethod
     def check_hparams(cls, hparams: Mapping[str, Any], dataset: DatasetInfo) -> None:
         super().check_hparams(hparams, dataset)
-        if hparams["freeze_backbone"] or hparams["backbone"] in FROM_SCRATCH:
+        if hparams["freeze_backbone"] or is_from_scratch(hparams["backbone"]):
             instead = "freeze_backbone" if hparams["freeze_backbone"] else f'the backbone "{hparams["backbone"]}"'
             raise InputError(f"{_NEEDS}, so it can't work with {instead}")
 

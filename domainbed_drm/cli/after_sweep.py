@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from domainbed_drm.cli.parsing import Parser, confirm
 from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import counted
-from domainbed_drm.core.options import PATH
-from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.plugins.loading import load_plugins
 from domainbed_drm.core.registry import SELECTORS
+from domainbed_drm.core.spec.options import PATH
 from domainbed_drm.results.collect import collect
-from domainbed_drm.sweep.evaluate import Evaluate, evaluation_options
-from domainbed_drm.sweep.models import SweepModels
+from domainbed_drm.results.selection.request import Request
+from domainbed_drm.sweep.finished.evaluate import Evaluate, evaluation_options
+from domainbed_drm.sweep.finished.saved_models import SweepModels
 from domainbed_drm.sweep.preflight import size_text
-from domainbed_drm.sweep.state import SweepFolder
+from domainbed_drm.sweep.state.sweep_folder import SweepFolder
 
 
 def evaluate(argv: Sequence[str]) -> int:
@@ -30,12 +31,12 @@ def evaluate(argv: Sequence[str]) -> int:
     planned = Evaluate(vars(parser.read(argv)))
     if planned.options.dry_run:
         sys.stdout.writelines(planned.listing())
-    elif planned.jobs and (tally := planned.run()):
-        if tally.done and not tally.left:
-            print(collect([planned.scored.path], rules=planned.wanted.selection[:1]))
+    elif planned.jobs and (counts := planned.run()):
+        if counts.done and not counts.left:
+            print(collect([planned.scored.path], Request(planned.wanted.selection[:1])))
             if SELECTORS.added():
                 say("The new selectors' rows are in collect_results --table selectors.")
-        tally.raise_if_unfinished()
+        counts.raise_if_unfinished()
     return 0
 
 

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from domainbed_drm.cli.parsing import Parser, run_command
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.metrics import ACCURACY
-from domainbed_drm.core.options import PATH
 from domainbed_drm.core.registry import METRICS
+from domainbed_drm.core.spec.options import PATH
 from domainbed_drm.results.collect import collect
-from domainbed_drm.results.intervals import INTERVALS
-from domainbed_drm.results.rendering import LONG_FORM
-from domainbed_drm.results.selection import RULES
+from domainbed_drm.results.rendering.formats import LONG_FORM
+from domainbed_drm.results.selection.differences import INTERVALS
+from domainbed_drm.results.selection.request import Request
+from domainbed_drm.results.selection.rules import RULES
 from domainbed_drm.results.tables import TABLES
+
+_PASSED_ON = ("table", "metric", "select_by", "include_incomplete", "figures", "report", "pack")
 
 
 def _collect(argv: Sequence[str]) -> int:
@@ -30,9 +33,10 @@ def _collect(argv: Sequence[str]) -> int:
     add("--fragment", action="store_true", help="LaTeX to \\input: only the tabular, by default under training_domain")
     add("--rows", nargs="+", action="extend", metavar="ROW", help="show only these, in this order, as in 'DRM (mix)'")
     add("--rename", nargs=2, action="append", metavar=("ROW", "NAME"), help="give a row another name; repeatable")
+    add("--rename_latex", nargs=2, action="append", metavar=("ROW", "LATEX"), help="the same, with a name in LaTeX")
     add("--include_incomplete", action="store_true", help="count unfinished runs as if they had finished")
     add("--quoted", action="store_true", help="add published rows to benchmark, and the DRM paper's to train_test")
-    add("--baseline", default="ERM", metavar="NAME", help="what compare and complexity measure against (default: ERM)")
+    add("--baseline", default="ERM", metavar="NAME", help="what gains and costs are measured against (default: ERM)")
     add("--baseline_variant", default="", metavar="NAME", help="compare with this variant of it, such as uniform")
     add("--interval", choices=list(INTERVALS), default="t", help="compare's 95%% interval (default: t)")
     add("--figures", type=PATH, metavar="DIR", help="also draw the figures there, as PNG and PDF")
@@ -46,28 +50,15 @@ def _collect(argv: Sequence[str]) -> int:
             f"--rows and --rename shape a table for reading, and {options.format} lists every row as it is"
         )
     format = "fragment" if options.fragment else "latex" if options.latex else options.format or "text"
+    if options.rename_latex and format not in ("latex", "fragment"):
+        raise InputError("--rename_latex needs --latex or --fragment; --rename gives a name for every format")
     if options.quoted and options.table not in (None, "benchmark", "train_test") and not options.report:
         raise InputError(f"--quoted has no rows for --table {options.table}, only for benchmark and train_test")
-    print(
-        collect(
-            options.input_dir,
-            rules=options.selection or list(RULES)[: 1 if options.fragment else None],
-            table=options.table,
-            metric=options.metric,
-            select_by=options.select_by,
-            format=format,
-            include_incomplete=options.include_incomplete,
-            quoted=options.quoted,
-            baseline=options.baseline,
-            baseline_variant=options.baseline_variant,
-            interval=options.interval,
-            rows=options.rows or (),
-            renamed=dict(options.rename or ()),
-            figures=options.figures,
-            report=options.report,
-            pack=options.pack,
-        )
-    )
+    rules = list(dict.fromkeys(options.selection or list(RULES)[: 1 if options.fragment else None]))
+    compared = options.baseline, options.baseline_variant, options.interval
+    request = Request(rules, options.quoted, *compared, options.rows or (), dict(options.rename or ()))
+    passed_on = {name: getattr(options, name) for name in _PASSED_ON}
+    print(collect(options.input_dir, request, format=format, latex_names=dict(options.rename_latex or ()), **passed_on))
     return 0
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from domainbed_drm.cli.parsing import Parser
 from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import InputError, Unfinished, unknown
-from domainbed_drm.core.options import PATH
+from domainbed_drm.core.spec.options import PATH
 from domainbed_drm.datasets.download.installing import is_url, provide
 from domainbed_drm.datasets.download.sources import SOURCES
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from domainbed_drm.cli.parsing import Parser
-from domainbed_drm.sweep.fit import FIT_OPTIONS, fit
+from domainbed_drm.sweep.finished.fit import FIT_OPTIONS, fit
 
 
 def fit_command(argv: Sequence[str]) -> int:

@@ -1,6 +1,5 @@
 """Show what is registered, or one entry's details."""
 
-import inspect
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,11 +11,11 @@ from domainbed_drm.cli.parsing import Parser
 from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import unknown
 from domainbed_drm.core.hparams import Hparam, declared_hparams
-from domainbed_drm.core.plugins import load_plugins
-from domainbed_drm.core.registry import ALGORITHMS, DATASETS, REGISTRIES, dataset_info, is_own_data
-from domainbed_drm.core.search import space_of
+from domainbed_drm.core.plugins.loading import load_plugins
+from domainbed_drm.core.registry import ALGORITHMS, DATASETS, REGISTRIES, dataset_class, dataset_info, is_own_data
 from domainbed_drm.core.seeding import plain
-from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.core.spec.search import space_of
+from domainbed_drm.core.summaries import summary_of
 
 _DRAWS = 2000
 _MOST_CHOICES = 6
@@ -41,25 +40,21 @@ def list_entries(argv: Sequence[str]) -> int:
         if not entries:
             raise unknown("name", what, [*REGISTRIES, *(name for names in REGISTRIES.values() for name in names)])
         for entry in entries:
-            print(f"{what}: {_summary(entry)}")
+            print(f"{what}: {summary_of(entry)}")
             if declared := declared_hparams(entry):
                 print(_space_table({"": declared}))
     return 0
 
 
-def _summary(cls: Any) -> str:
-    return inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
-
-
 def _kind(kind: str) -> str:
     registry = REGISTRIES[kind]
-    return tabulate([[name, _summary(registry[name])] for name in registry], [kind, ""], disable_numparse=True)
+    return tabulate([[name, summary_of(registry[name])] for name in registry], [kind, ""], disable_numparse=True)
 
 
 def _dataset(reference: str, options: Mapping[str, Any] | None) -> str:
     info = dataset_info(reference, options)
     lines = [
-        f"{info.name}: {_summary(get_dataset_class(reference, options)) or 'your own data'}",
+        f"{info.name}: {summary_of(dataset_class(reference, options)) or 'your own data'}",
         f"Domains: {info.listing}",
         f"The search space for {'small' if info.small_images else 'large'} inputs; {info.steps:,} steps, "
         f"with a checkpoint every {info.checkpoint_freq:,}.",
@@ -71,7 +66,7 @@ def _algorithm(name: str, dataset: DatasetInfo | None) -> str:
     cls = ALGORITHMS[name]
     kinds = {"": DatasetInfo("Debug224", ()), "small images: ": DatasetInfo("Debug28", (), small_images=True)}
     spaces = {title: space_of(cls, info).entries for title, info in ({"": dataset} if dataset else kinds).items()}
-    return f"{name}: {_summary(cls)}\n{_space_table(spaces)}\nRanges are those of {_DRAWS:,} draws."
+    return f"{name}: {summary_of(cls)}\n{_space_table(spaces)}\nRanges are those of {_DRAWS:,} draws."
 
 
 def _space_table(spaces: Mapping[str, Mapping[str, Hparam]]) -> str:

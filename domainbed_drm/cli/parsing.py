@@ -7,13 +7,13 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any, NoReturn
 
 from domainbed_drm.core.console import say, showing_warnings
 from domainbed_drm.core.errors import InputError, Unfinished, unknown
-from domainbed_drm.core.lazy import load
-from domainbed_drm.core.options import Kind, Option, Several, Switch
-from domainbed_drm.core.spec import RUN_OPTIONS
+from domainbed_drm.core.spec.options import Kind, Option, Several, Switch
+from domainbed_drm.core.spec.run_spec import RUN_OPTIONS
 from domainbed_drm.core.warm import keep_warm
 
 
@@ -90,6 +90,7 @@ def run_command(command: Callable[[Sequence[str]], int], argv: Sequence[str] | N
     """The exit status of `command`: 0 done, 1 some work failed, 2 bad usage or input."""
     if sys.stdout is None:  # it was closed, as by >&-
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+        os.set_inheritable(sys.stdout.fileno(), True)  # it has taken the descriptor, which workers expect
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may hold what the terminal's encoding lacks
     try:
@@ -128,4 +129,4 @@ def dispatch(prog: str, commands: dict[str, tuple[str, str]], argv: Sequence[str
     name = argv[0].replace("-", "_")
     if name not in commands:
         raise unknown("command", argv[0], commands)
-    return load(commands[name][1])(argv[1:])
+    return resolve_name(f"domainbed_drm.{commands[name][1]}")(argv[1:])

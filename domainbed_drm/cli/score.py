@@ -5,12 +5,12 @@ from pathlib import Path
 
 from domainbed_drm.cli.parsing import Parser
 from domainbed_drm.core.errors import InputError, Unfinished
-from domainbed_drm.core.files import make_folder
-from domainbed_drm.core.options import options_of
-from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.plugins.loading import load_plugins
 from domainbed_drm.core.processes import StopRequest
 from domainbed_drm.core.run_folder import RunFolder
-from domainbed_drm.core.scoring_spec import ScoringSpec
+from domainbed_drm.core.spec.options import options_of
+from domainbed_drm.core.spec.scoring_spec import ScoringSpec
+from domainbed_drm.core.store.files import make_folder
 
 
 def score(argv: Sequence[str]) -> int:
@@ -21,7 +21,7 @@ def score(argv: Sequence[str]) -> int:
         raise InputError("score needs --models and --run_dir; to score a sweep, use sweep evaluate")
     load_plugins(spec.plugin)
 
-    from domainbed_drm.training.scoring import Scoring
+    from domainbed_drm.training.scoring_job import Scoring
 
     folder = RunFolder(Path(spec.output_dir))
     if folder.path.resolve() == Path(spec.run_dir).resolve():
@@ -32,6 +32,6 @@ def score(argv: Sequence[str]) -> int:
         if folder.is_done():
             return 0
         with Scoring(spec) as scoring, StopRequest().on_signals(insist=True) as stop:
-            if not scoring.score(stop):
+            if not scoring.work(stop):
                 raise Unfinished("stopped. Run the same command again.")
     return 0

@@ -10,17 +10,16 @@ from functools import partial
 from domainbed_drm.cli.parsing import Parser, confirm, dispatch, run_command
 from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import counted
-from domainbed_drm.core.options import PATH
-from domainbed_drm.core.plugins import load_plugins
-from domainbed_drm.core.records import EVALUATIONS
-from domainbed_drm.sweep.cleanup import delete_run, unfinished_runs
-from domainbed_drm.sweep.jobs import make_jobs
+from domainbed_drm.core.plugins.loading import load_plugins
+from domainbed_drm.core.spec.options import PATH
+from domainbed_drm.core.store.records import EVALUATIONS
 from domainbed_drm.sweep.launch import Launch
 from domainbed_drm.sweep.launchers.base import launcher_classes
-from domainbed_drm.sweep.options import SweepOptions
+from domainbed_drm.sweep.planning.jobs import make_jobs
+from domainbed_drm.sweep.planning.sweep_options import SweepOptions
 from domainbed_drm.sweep.settling import RECIPE, known_options, load_sources, sweep_options
-from domainbed_drm.sweep.state import SweepFolder
-from domainbed_drm.sweep.status import status_text, summarise
+from domainbed_drm.sweep.state.status import status_text, summarise
+from domainbed_drm.sweep.state.sweep_folder import SweepFolder
 
 _PROG = "python -m domainbed_drm.sweep"
 COMMANDS = {
@@ -55,17 +54,18 @@ def launch(argv: Sequence[str]) -> int:
     planned = Launch(options)
     if options.dry_run:
         sys.stdout.writelines(planned.listing())
-    elif planned.pending and not (options.skip_confirmation or confirm("Launch?")):
+    elif (planned.pending or planned.outdated) and not (options.skip_confirmation or confirm("Launch?")):
         say("Nothing was started.")
-    elif tally := planned.run():
-        if tally.done and not tally.left:
+    elif counts := planned.run():
+        if counts.done and not counts.left:
             print(_closing_table(planned))
-        tally.raise_if_unfinished()
+        counts.raise_if_unfinished()
     return 0
 
 
 def _closing_table(planned: Launch) -> str:
     from domainbed_drm.results.collect import collect
+    from domainbed_drm.results.selection.request import Request
 
     options, rules = planned.options, ["training_domain", "oracle"]
     if not options.single_source and any(len(job.test_envs) == 2 for job in planned.jobs):
@@ -76,7 +76,7 @@ def _closing_table(planned: Launch) -> str:
     if table == "summary":
         folder = shlex.quote(options.output_dir)
         say(f"For the full tables: python -m domainbed_drm.collect_results --input_dir {folder}\n")
-    return collect([options.output_dir], rules=rules, table=table)
+    return collect([options.output_dir], Request(rules), table=table)
 
 
 def status(argv: Sequence[str]) -> int:
@@ -96,7 +96,7 @@ def delete_incomplete(argv: Sequence[str]) -> int:
     options = read_options("delete_incomplete", about, argv)
     sweep = SweepFolder.existing(options.output_dir)
     jobs = {job.id: job for job in make_jobs(options)} if options.names_jobs else sweep.planned_jobs()
-    doomed = unfinished_runs(sweep, jobs)
+    doomed = sweep.unfinished_runs(jobs)
     for job_id, state in doomed.items():
         print(f"{sweep.run(job_id).path}  {state:<11}  {jobs[job_id].algorithm} on {jobs[job_id].dataset}")
     if not doomed:
@@ -106,7 +106,7 @@ def delete_incomplete(argv: Sequence[str]) -> int:
     if options.dry_run or not (options.skip_confirmation or confirm("Delete?")):
         say("Nothing was deleted.")
         return 0
-    say(f"Deleted {counted(sum(delete_run(sweep, job_id) for job_id in doomed), 'run')}.")
+    say(f"Deleted {counted(sum(map(sweep.delete_unfinished, doomed)), 'run')}.")
     return 0
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from domainbed_drm.cli.parsing import Parser, run_command
-from domainbed_drm.core.spec import RUN_OPTIONS, RunSpec
+from domainbed_drm.core.spec.run_spec import RUN_OPTIONS, RunSpec
 
 
 def _train(argv: Sequence[str]) -> int:
@@ -12,7 +12,7 @@ def _train(argv: Sequence[str]) -> int:
     parser.add_options(RUN_OPTIONS)
     spec = RunSpec.from_options(vars(parser.read(argv)))
 
-    from domainbed_drm.training.single import train_here
+    from domainbed_drm.training.foreground import train_here
 
     train_here(spec, partial(print, flush=True))
     return 0

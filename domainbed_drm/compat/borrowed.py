@@ -9,8 +9,8 @@ from domainbed_drm.compat.clone import domainbed_module, known_as
 from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import InputError, unknown
 from domainbed_drm.core.hparams import Hparam, Hparams
-from domainbed_drm.core.search import SearchSpace
 from domainbed_drm.core.seeding import plain
+from domainbed_drm.core.spec.search import SearchSpace
 from domainbed_drm.networks.backbone import refuse_contradictions
 
 # Ours, so that one table compares like with like.

@@ -10,9 +10,9 @@ from typing import Any
 from domainbed_drm.core.catalogue import CATALOGUE, DatasetInfo
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import declared_hparams
-from domainbed_drm.core.plugins import load_plugins
+from domainbed_drm.core.plugins.loading import load_plugins
 from domainbed_drm.core.registry import ALGORITHMS, DATASETS, dataset_info
-from domainbed_drm.core.search import space_of
+from domainbed_drm.core.spec.search import space_of
 
 _added: dict[str, set[str]] = {"algorithms": set(), "datasets": set()}
 _plugins: dict[str, None] = {}
@@ -28,7 +28,7 @@ def install(plugins: Iterable[str] = ()) -> list[str]:
     algorithms, datasets = domainbed_module("algorithms"), domainbed_module("datasets")
     _plugins.update(dict.fromkeys(load_plugins([plugins] if isinstance(plugins, str) else plugins)))
     for name in ALGORITHMS:
-        if not hasattr(algorithms, name):
+        if not hasattr(algorithms, name) and not getattr(ALGORITHMS[name], "FITS_ONCE", False):  # its loop only steps
             setattr(algorithms, name, _for_domainbeds_loop(ALGORITHMS[name]))
             algorithms.ALGORITHMS.append(name)
             _added["algorithms"].add(name)
@@ -59,11 +59,11 @@ def _for_domainbeds_loop(cls: Any) -> type:
         return {name: float(value) for name, value in cls.update(self, minibatches, unlabeled).items()}
 
     def build(self: Any, input_shape: Any, num_classes: int, num_domains: int, hparams: Any) -> None:
-        from domainbed_drm.algorithms.building import takes_setup, trainable
+        from domainbed_drm.algorithms.base import Trainable
 
         if hparams.get("vit"):
             raise InputError(f'{cls.__name__} has no "vit" option; name a model, as in "backbone": "timm/NAME"')
-        if takes_setup(trainable(cls)):
+        if getattr(cls, "setup", Trainable.setup) is not Trainable.setup:
             raise InputError(f"{cls.__name__} has a setup method, which DomainBed's loop never calls; use our train")
         cls.__init__(self, input_shape, num_classes, num_domains, hparams)
 

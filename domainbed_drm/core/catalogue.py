@@ -60,6 +60,7 @@ class DatasetInfo:
     official: OfficialMetric | None = None
     understanding: str = ""  # how the user's own data was read, in words
     num_classes: int | None = None  # where it is known before the data is loaded
+    corrections: tuple[str, ...] = ()  # where it is read or split otherwise than a release did; see corrections.py
 
     def __post_init__(self) -> None:
         if len(self.domains) > MAX_DOMAINS:

@@ -36,6 +36,13 @@ class Hparam:
     candidates: Sequence[Any] = ()
 
 
+def as_it_ran(stored: Mapping[str, Any]) -> Hparams:
+    """A stored run's values, and what formats 1 and 2 did without a hyperparameter to say so."""
+    if "scale_features" in stored:
+        return dict(stored)
+    return {"scale_features": False, "hf_features": False} | dict(stored)
+
+
 def at_least(low: float) -> Check:
     return _rule(lambda value: value >= low, f"at least {low}")
 

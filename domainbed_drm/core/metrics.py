@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 ACCURACY = "accuracy"
+MOST_RANKED = 2**23  # samples × classes of a split for which auroc and auprc are computed
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +20,23 @@ class Predictions:
     predicted: np.ndarray
     confidence: np.ndarray  # the predicted class's probability
     log_likelihood: np.ndarray  # of the true class
-    probabilities: np.ndarray | None = None  # of all classes, if a metric needs them
+    # Of all classes, if a metric needs them. Logarithms keep apart what would all round to a probability of 1.
+    log_probabilities: np.ndarray | None = None
+
+    @cached_property
+    def probabilities(self) -> np.ndarray | None:
+        return None if self.log_probabilities is None else np.exp(self.log_probabilities)
+
+    @cached_property
+    def ranking_areas(self) -> tuple[float, float]:
+        """Under the ROC curve and under that of precision and recall, each class against the rest."""
+        scores, classes = self.log_probabilities, np.flatnonzero(self.class_sizes)
+        if scores is None or scores.size > MOST_RANKED or len(classes) < 2 or np.isnan(self.confidence).any():
+            return np.nan, np.nan
+        if scores.shape[1] == 2:
+            return _areas(scores[:, 1] - scores[:, 0], self.labels == 1)
+        roc, precision = np.mean([_areas(scores[:, label], self.labels == label) for label in classes], axis=0)
+        return roc, precision
 
     @cached_property
     def correct(self) -> np.ndarray:
@@ -40,6 +57,16 @@ class Predictions:
     def _accuracy_by(self, groups: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Of each group that has a sample."""
         return np.bincount(groups, self.correct)[sizes > 0] / sizes[sizes > 0]
+
+
+def _areas(scores: np.ndarray, is_positive: np.ndarray) -> tuple[float, float]:
+    positives, negatives = np.sort(scores[is_positive]), np.sort(scores[~is_positive])
+    below, not_above = negatives.searchsorted(positives, "left"), negatives.searchsorted(positives, "right")
+    roc = (below.sum() + not_above.sum()) / (2 * len(positives) * len(negatives))
+    # With each positive's score as the threshold:
+    hits = len(positives) - positives.searchsorted(positives, "left")
+    false_alarms = len(negatives) - below
+    return roc, (hits / (hits + false_alarms)).mean()
 
 
 class Metric:
@@ -121,6 +148,20 @@ class NegativeLogLikelihood(_BuiltIn):
 
     def compute(self, predictions: Predictions) -> float:
         return -predictions.log_likelihood.mean(dtype=float)
+
+
+class AreaUnderRoc(_BuiltIn):
+    """The chance that a sample of a class gets a higher probability of it than a sample of another class does."""
+
+    def compute(self, predictions: Predictions) -> float:
+        return predictions.ranking_areas[0]
+
+
+class AveragePrecision(_BuiltIn):
+    """The area under the curve of precision and recall. Of two classes, the second is the positive one."""
+
+    def compute(self, predictions: Predictions) -> float:
+        return predictions.ranking_areas[1]
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 # Slurm announces a time limit with SIGUSR2, and a closed terminal sends SIGHUP.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGHUP)
+USERS_THREADS = "DOMAINBED_DRM_MOST_THREADS"
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -19,6 +20,18 @@ def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     allocated = os.environ.get("SLURM_CPUS_PER_TASK", "")
     return min(cores, int(allocated)) if allocated.isdigit() else cores
+
+
+def most_threads() -> int:
+    """The user's ceiling on the threads of one job."""
+    # In a worker, OMP_NUM_THREADS is its share of the cores, so the launcher hands down the user's own.
+    written = os.environ.get(USERS_THREADS, os.environ.get("OMP_NUM_THREADS", "")).partition(",")[0].strip()
+    return int(written) if written.isdecimal() and int(written) else sys.maxsize
+
+
+def can_fork() -> bool:
+    """The system libraries of macOS may crash a forked child."""
+    return sys.platform != "darwin"
 
 
 def keep_freed_memory() -> None:
@@ -35,10 +48,13 @@ def die_with_parent(parent: int) -> None:
     """End this process as soon as `parent` ends, even by SIGKILL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    exit_when(lambda: os.getppid() != parent)
 
+
+def exit_when(is_orphaned: Callable[[], bool]) -> None:
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        while not is_orphaned():
+            time.sleep(0.1)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -6,14 +6,20 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from domainbed_drm.core.catalogue import CATALOGUE, DatasetInfo
 from domainbed_drm.core.errors import InputError, log, unknown
-from domainbed_drm.core.lazy import load
 
 T = TypeVar("T")
-_BUILT_IN_LATER = ("DRM_Residual", "MIRO", "DRM_MIRO")  # a plugin for the first release may have taken these names
+# A plugin for an earlier release may have taken these names.
+_BUILT_IN_LATER = ("DRM_Residual", "MIRO", "DRM_MIRO", "GradientBoosting", "LogisticRegression")
+
+
+def _imported(path: str) -> Any:
+    """What `module:attribute` names within this package."""
+    return resolve_name(f"domainbed_drm.{path}")
 
 
 class Registry:
@@ -34,11 +40,11 @@ class Registry:
     def __getitem__(self, name: str) -> Any:
         prefix, colon, _ = name.partition(":")
         if colon and prefix in self._sources:
-            return load(self._sources[prefix])(name)
+            return _imported(self._sources[prefix])(name)
         if name in self._added:
             return self._added[name]
         if name in self.builtins:
-            return load(self.builtins[name])
+            return _imported(self.builtins[name])
         error = unknown(self.kind, name, self)
         kinds = [key for key, other in REGISTRIES.items() if other is not self and {name, name.lower()} & {*other}]
         raise InputError(f"{error} It is among the {kinds[0]}.") if kinds else error
@@ -55,6 +61,9 @@ class Registry:
             raise InputError(f"the {self.kind} name {name!r} is already registered ({owner}); choose another")
         self._added[name] = entry
         return entry
+
+    def replace(self, name: str, entry: type) -> None:
+        self._added[name] = entry
 
     def remove(self, name: str) -> None:
         del self._added[name]
@@ -93,6 +102,8 @@ ALGORITHMS = Registry(
         "DRM_Pooled": "algorithms.drm.model:DRM_Pooled",
         "DRM_Residual": "algorithms.drm.residual:DRM_Residual",
         "ERM_Gray": "algorithms.erm:ERM_Gray",
+        "GradientBoosting": "algorithms.scikit_learn:GradientBoosting",
+        "LogisticRegression": "algorithms.scikit_learn:LogisticRegression",
     },
     sources={"domainbed": "compat.borrowed:borrowed_algorithm"},
 )
@@ -125,6 +136,11 @@ ADAPTERS = Registry(
         "tent": "adapters.batch_norm:Tent",
         "bn": "adapters.batch_norm:BatchStatistics",
         "retrain": "adapters.retrain:Retrain",
+        "target_head": "adapters.heads.methods:TargetHead",
+        "label_shift": "adapters.heads.methods:LabelShift",
+        "recentre": "adapters.heads.methods:Recentre",
+        "labels_only": "adapters.heads.methods:LabelsOnly",
+        "refit": "adapters.heads.methods:Refit",
     },
 )
 # The order settles ties between variants in the collector's auto-* rows.
@@ -147,6 +163,8 @@ METRICS = Registry(
         "worst_group": "core.metrics:WorstGroup",
         "ece": "core.metrics:CalibrationError",
         "nll": "core.metrics:NegativeLogLikelihood",
+        "auroc": "core.metrics:AreaUnderRoc",
+        "auprc": "core.metrics:AveragePrecision",
     },
 )
 BACKBONES = Registry("backbone", {})
@@ -155,7 +173,8 @@ LAUNCHERS = Registry(
     {
         "local": "sweep.launchers.local:LocalLauncher",
         "multi_gpu": "sweep.launchers.multi_gpu:MultiGpuLauncher",
-        "slurm": "sweep.launchers.slurm:SlurmLauncher",
+        "slurm": "sweep.launchers.slurm.launcher:SlurmLauncher",
+        "inline": "sweep.launchers.inline:InlineLauncher",
         "dummy": "sweep.launchers.dummy:DummyLauncher",
     },
 )
@@ -191,7 +210,7 @@ def register_hook(name: str) -> Callable[[type[T]], type[T]]:
 
 def register_adapter(name: str) -> Callable[[type[T]], type[T]]:
     """Class decorator, for a subclass of `domainbed_drm.Adapter`."""
-    return _registering(ADAPTERS, name, _PLAIN_NAME, "fit", "predict", "BATCH_SIZE")
+    return _registering(ADAPTERS, name, _PLAIN_NAME, "observe_sources", "fit", "predict", "BATCH_SIZE")
 
 
 def register_selector(name: str) -> Callable[[type[T]], type[T]]:
@@ -267,14 +286,14 @@ def dataset_name(reference: str) -> str:
 
 def dataset_class(reference: str, options: Mapping[str, Any] | None = None) -> Any:
     if is_own_data(reference):
-        return load(OWN_DATA[reference.partition(":")[0]][1])(reference, options)
+        return _imported(OWN_DATA[reference.partition(":")[0]][1])(reference, options)
     return DATASETS[reference]
 
 
 def dataset_info(reference: str, options: Mapping[str, Any] | None = None) -> DatasetInfo:
     """The facts of a registered name, or of the user's own data under its `--dataset_options`."""
     if is_own_data(reference):
-        return load(OWN_DATA[reference.partition(":")[0]][0])(reference, options)[0]
+        return _imported(OWN_DATA[reference.partition(":")[0]][0])(reference, options)[0]
     if options and reference in DATASETS:
         raise InputError(f"{reference} takes no --dataset_options; they are for {', '.join(OWN_DATA)}")
     if reference in CATALOGUE:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.core.files import atomic_writer, read_json, write_json
-from domainbed_drm.core.identity import describe_setting, differing_keys, identity_of
-from domainbed_drm.core.locks import Busy, claim, is_claimed
-from domainbed_drm.core.records import DONE, FORMAT_VERSION, RESULTS, STOPPED, check_version, read_records
+from domainbed_drm.core.spec.identity import describe_setting, differing_keys, identity_of
+from domainbed_drm.core.store.files import atomic_writer, read_json, write_json
+from domainbed_drm.core.store.locks import Busy, claim, is_claimed
+from domainbed_drm.core.store.records import DONE, FORMAT_VERSION, RESULTS, STOPPED, check_version, read_records
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,21 @@ class RunFolder:
     def write_header(self, args: dict[str, Any], plugins: dict[str, str], data: dict[str, Any] | None = None) -> None:
         self._write("run.json", {"args": args, "plugins": plugins, "data": data}, durable=True)
 
+    def has_work(self) -> bool:
+        return self.is_done() or self.checkpoint.exists()
+
+    def files(self, has_folder_to_itself: bool) -> list[Path]:
+        """Those that the run wrote. Last come those that say whose work it is, so that a kill can't hide that."""
+        ours = f"{RESULTS}* model.pkl model+*.pkl model_best*.pkl model_step*.pkl out.txt err.txt progress.json"
+        ours += f" failure.json {STOPPED} tensorboard wandb wandb.json"
+        patterns = ["[!.]*"] if has_folder_to_itself else ours.split()
+        last = [self.checkpoint, self.path / DONE, self.path / "run.json"]
+        found = {file for pattern in patterns for file in self.path.glob(pattern)}
+        return [*found - {*last}, *filter(Path.exists, last)]
+
     def data_of_work(self) -> dict[str, Any] | None:
         """The copy of the data that it was made with, if it has any work to lose or to be mixed with."""
-        has_work = self.is_done() or self.checkpoint.exists()
-        return (self.header() or {}).get("data") if has_work else None
+        return (self.header() or {}).get("data") if self.has_work() else None
 
     def start_anew(self, args: dict[str, Any], plugins: dict[str, str], data: dict[str, Any] | None = None) -> None:
         self.write_header(args, plugins, data)

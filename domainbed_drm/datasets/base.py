@@ -1,8 +1,8 @@
 """What a dataset is, and what each of its domains is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +10,13 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from domainbed_drm.core.catalogue import CATALOGUE, DatasetInfo
+from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparam
+from domainbed_drm.core.spec.input_kinds import IMAGES, TEXTS, InputShape
 from domainbed_drm.runtime.randomness import side_stream
+
+if TYPE_CHECKING:
+    from domainbed_drm.datasets.ties import Ties
 
 Batch = tuple[Tensor, Tensor]
 
@@ -31,7 +36,9 @@ class MultipleDomainDataset:
     N_STEPS: ClassVar[int] = DatasetInfo.steps
     CHECKPOINT_FREQ: ClassVar[int] = DatasetInfo.checkpoint_freq
     SMALL_IMAGES: ClassVar[bool] = False
+    INPUT_KIND: ClassVar[str] = ""  # "images", "rows" or "series"; see InputShape for the default
     HPARAMS: ClassVar[dict[str, Hparam]] = {}
+    TIES: ClassVar["Ties | None"] = None  # only of the user's own data: the benchmarks keep DomainBed's splits
 
     datasets: Sequence[Any]
     input_shape: tuple[int, ...]
@@ -65,6 +72,8 @@ class MultipleDomainDataset:
 
 class FittedDataset(MultipleDomainDataset):
     """Its inputs are prepared in a way that is learnt, and a run lets it learn from the training samples alone."""
+
+    embed: Callable[[Sequence[str]], np.ndarray] | None = None  # a run sets one that keeps the vectors of texts
 
     def fit_inputs(self, training: Mapping[int, np.ndarray]) -> Any:
         """`training` has the samples of each source. Returns a dataclass of what was learnt, for the model's file."""
@@ -138,6 +147,18 @@ class _TorchDomain(Domain):
     def labels_at(self, indices: np.ndarray) -> np.ndarray:
         targets = getattr(self.dataset, "targets", None)  # torchvision's name, which spares reading each sample
         return super().labels_at(indices) if targets is None else np.asarray(targets)[indices]
+
+
+def input_shape_of(dataset: Any, domain: Domain) -> InputShape:
+    """One sample of the domain shows whether the inputs are integers, such as the ids of tokens."""
+    shape = InputShape(dataset.input_shape, getattr(dataset, "INPUT_KIND", ""))
+    if shape.kind is TEXTS and not isinstance(dataset, FittedDataset):
+        raise InputError('only a table has the INPUT_KIND "texts"; for the ids of tokens, write "rows"')
+    if shape.kind is IMAGES:
+        return shape
+    with side_stream(0):
+        dtype = np.asarray(domain[0][0]).dtype
+    return InputShape(shape, shape.kind.name, dtype.name) if dtype.kind in "iub" else shape
 
 
 def as_domain(dataset: Any) -> Domain:

@@ -1,9 +1,12 @@
 """A stand-in for ColoredMNIST that needs no download. It is a demonstration, not a benchmark."""
 
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from itertools import product
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,12 +20,13 @@ _SHIFTS = list(product((-1, 0, 1), repeat=2))
 
 @kept_warm
 def _enlarged_digits() -> tuple[Tensor, Tensor]:
-    from sklearn.datasets import load_digits
-
-    bundled = load_digits()
-    small = torch.from_numpy(bundled.images)[:, None] * (255 / 16)
+    # The file that load_digits reads. Importing scikit-learn for it would take each process longer than a short job.
+    package = find_spec("sklearn")
+    assert package and package.origin
+    rows = torch.from_numpy(np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", delimiter=","))
+    small = rows[:, :-1].reshape(-1, 1, 8, 8) * (255 / 16)
     large = F.pad(F.interpolate(small, size=24, mode="bilinear"), (2, 2, 2, 2))  # a margin to shift into
-    return large[:, 0].round().to(torch.uint8), torch.from_numpy(bundled.target).long()
+    return large[:, 0].round().to(torch.uint8), rows[:, -1].long()
 
 
 class ColoredDigits(MultipleDomainDataset, catalogued=True):

@@ -14,10 +14,10 @@ from PIL import Image
 from torch import Tensor
 
 from domainbed_drm.core.errors import InputError, log
-from domainbed_drm.core.files import digest_of
+from domainbed_drm.core.store.files import digest_of
 from domainbed_drm.core.warm import kept_warm
 from domainbed_drm.datasets.base import DataCopy, MultipleDomainDataset, TensorDomain
-from domainbed_drm.datasets.images.layouts import MissingData
+from domainbed_drm.datasets.images.benchmark_files import MissingData
 
 # Each file's shape, and the CRC-32 of its unzipped bytes.
 MNIST_FILES = {

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 from domainbed_drm.core.errors import InputError
@@ -24,6 +25,20 @@ def are_splits(names: Collection[str]) -> bool:
     return all(map(is_split_name, names)) and not only_numbers_differ
 
 
+def in_order(names: Collection[str]) -> list[str]:
+    """Sorted, and by their numbers if they differ in nothing else, as 2 and 10 do, or site2 and site10."""
+    if all(re.fullmatch(r"[+-]?\d+(\.\d+)?", name) for name in names):
+        return sorted(names, key=lambda name: (Decimal(name), name))
+    if len({re.sub(r"\d+", "0", name) for name in names}) == 1:
+        return sorted(names, key=lambda name: (list(map(Decimal, re.findall(r"\d+", name))), name))
+    return sorted(names)
+
+
+def order_corrections(domains: Sequence[str]) -> tuple[str, ...]:
+    """Where an index means another domain than it did in sorted order."""
+    return () if list(domains) == sorted(domains) else ("numeric_order",)
+
+
 def composed(text: str) -> str:
     """macOS writes an accent as a separate character. Either way it is the same name."""
     return unicodedata.normalize("NFC", text)
@@ -41,24 +56,24 @@ def plain_text(value: Any) -> str:
     return "" if is_gap else trimmed(str(value))
 
 
+def column_name(name: Any) -> str:
+    """Spaces around it and a comment mark are no part of it. pandas makes up names for empty ones."""
+    return re.sub(r"(?i)^[# ]+|^unnamed: \d+$", "", composed(plain_text(name)))
+
+
 def column_key(name: Any) -> str:
-    """Letter case, spaces and a comment mark never matter in a column's name. pandas makes up names for empty ones."""
-    return re.sub(r"^[# ]+|^unnamed: \d+$", "", composed(plain_text(name)).casefold())
+    return column_name(name).casefold()
 
 
-def refuse_case_twins(kind: str, names: Iterable[str], where: str, examples: Mapping[str, str]) -> None:
+def refuse_near_twins(kind: str, names: Iterable[str], remedy: str = "") -> None:
+    """In a typed column, a slip would make a class or a domain of its own. No slip turns bit into bIt."""
     seen: dict[str, str] = {}
     for name in names:
-        twin = seen.setdefault(name.casefold(), name)
+        key = " ".join(unicodedata.normalize("NFKC", name).rstrip(".\0").split())
+        if key in (key.lower(), key.upper(), key.title(), key.capitalize()):
+            key = key.casefold()
+        twin = seen.setdefault(re.sub(r"^(-?\d+)[.,]0+$", r"\1", key), name)
         if twin != name:
-            shown = f" (as in {examples[twin]} and {examples[name]})" if examples else ""
-            raise InputError(f"the {kind} names {twin!r} and {name!r} of {where} differ only in letter case{shown}")
-
-
-def refuse_near_twins(kind: str, names: Iterable[str]) -> None:
-    """In a typed column, a slip would make a class or a domain of its own."""
-    seen: dict[str, str] = {}
-    for name in names:
-        twin = seen.setdefault(" ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0").split()), name)
-        if twin != name:
-            raise InputError(f"the {kind} names {twin!r} and {name!r} differ only in letter case or punctuation")
+            raise InputError(
+                f"the {kind} names {twin!r} and {name!r} differ only in letter case, punctuation or zeros{remedy}"
+            )

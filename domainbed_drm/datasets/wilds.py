@@ -13,9 +13,9 @@ import numpy as np
 from domainbed_drm.core.catalogue import CATALOGUE, LAYOUTS
 from domainbed_drm.core.errors import InputError, describe, import_extra
 from domainbed_drm.core.warm import kept_warm
+from domainbed_drm.datasets.images.benchmark_files import MissingData
 from domainbed_drm.datasets.images.benchmarks import Benchmark
 from domainbed_drm.datasets.images.index import DomainFiles, ImageIndex
-from domainbed_drm.datasets.images.layouts import MissingData
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from torch import nn
 
 from domainbed_drm.algorithms.base import Predictor, Trainable
 from domainbed_drm.core.hparams import Hparam, Values
-from domainbed_drm.core.records import Record
+from domainbed_drm.core.store.records import Record
 from domainbed_drm.runtime.run_view import RunView
 
 
@@ -26,11 +26,18 @@ class Hook(nn.Module):
         """Called after each training step."""
 
     def models(self) -> Mapping[str, Predictor]:
-        """Called at each evaluation. Each model is scored as a variant of that name."""
+        """Called at each evaluation. Each model needs only `predict`, and is scored as a variant of that name."""
+        return {}
+
+    def caveats(self) -> Mapping[str, str]:
+        """Called after `models`. For a model that isn't yet what its name promises, a phrase that tables print."""
         return {}
 
     def on_record(self, run: RunView, record: Record) -> None:
-        """Called with a copy of each record, once it is written."""
+        """Called with a copy of each record. It holds held-out scores, so don't let it steer a model.
+
+        After a kill, the records since the last checkpoint come again.
+        """
 
     def close(self) -> None:
         """Called when the run ends, stops or fails. The place to close a file or a connection."""

@@ -2,19 +2,21 @@
 
 import os
 import secrets
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from domainbed_drm.algorithms.base import Trainable
-from domainbed_drm.core.errors import import_extra
-from domainbed_drm.core.files import read_json, write_json
-from domainbed_drm.core.identity import PLACE
-from domainbed_drm.core.records import FORMAT_VERSION, Record, with_metrics_by_name
-from domainbed_drm.core.variant_reading import variants_of
+from domainbed_drm.core.errors import InputError, describe, import_extra
+from domainbed_drm.core.spec.identity import PLACE
+from domainbed_drm.core.store.files import read_json, write_json
+from domainbed_drm.core.store.records import FORMAT_VERSION, Record, with_metrics_by_name
+from domainbed_drm.core.variants import variants_of
 from domainbed_drm.hooks.base import Hook
 from domainbed_drm.runtime.run_view import RunView
 
 _NO_CURVES = ("step", "start", "format_version", "n_parameters", "inference_time")
+_FINISHED, _FAILED, _STOPPED = 0, 1, 255  # the last is wandb's own exit code for an interrupted run
 
 
 def curve_points(record: Record) -> dict[str, float]:
@@ -64,14 +66,36 @@ class WeightsAndBiases(_Logger):
 
     MODULE = EXTRA = "wandb"
 
+    def __init__(self, algorithm: Trainable, hparams: Mapping[str, Any]):
+        super().__init__(algorithm, hparams)
+        self.has_last_record = False
+        if self.library.run is None:  # else the caller's own run shows that it works
+            self._check_login()
+
     def on_record(self, run: RunView, record: Record) -> None:
         if self.connection is None:
             self.connection = self._connect(run, record)
         self.connection.log(curve_points(record), step=record["step"], commit=True)
+        self.has_last_record = run.step == run.total_steps
 
     def close(self) -> None:
         if self.connection is not None:
-            self.connection.finish()
+            unfinished = _STOPPED if sys.exception() is None else _FAILED
+            self.connection.finish(exit_code=_FINISHED if self.has_last_record else unfinished)
+
+    def _check_login(self) -> None:
+        """A sweep builds each hook before it starts any job, and a job has no terminal to ask for a key in."""
+        wandb, had_service = self.library, "WANDB_SERVICE" in os.environ
+        try:
+            is_ready = wandb.setup().settings.mode in ("offline", "dryrun", "disabled") or wandb.login(prompt=False)
+            fault = "" if is_ready else "it has no API key"
+        except wandb.Error as error:
+            fault = describe(error)
+        finally:
+            if not had_service:
+                wandb.teardown()  # or jobs would inherit the address of a service on this machine
+        if fault:
+            raise InputError(f"wandb can't log in ({fault}). Run `wandb login`, or set WANDB_MODE=offline")
 
     def _connect(self, run: RunView, record: Record) -> Any:
         file, args = run.output_dir / "wandb.json", record["args"]

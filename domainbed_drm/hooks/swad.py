@@ -58,7 +58,7 @@ class SWAD(Hook):
             segment = _like_weights(self.recent[len(self.losses) % len(self.recent)], self.algorithm)
             torch._foreach_lerp_(segment, _weights(self.algorithm), 1 / self.steps_in_segment)
             if (run.step - 1) % self.hparams["swad_frequency"] == 0 or is_last:
-                self._close_segment(run.validation_loss(), is_last)
+                self._close_segment(run.validation_loss(augmented=False), is_last)
         if is_last:
             self.model = copy.deepcopy(self.algorithm)
             torch._foreach_copy_(_weights(self.model), _like_weights(self.average, self.algorithm))
@@ -67,6 +67,11 @@ class SWAD(Hook):
     def models(self) -> dict[str, Predictor]:
         """Only at the last step, since the method selects no checkpoint."""
         return {} if self.model is None else {"swad": self.model}
+
+    def caveats(self) -> dict[str, str]:
+        """The valley begins only where a whole window of losses bears it out."""
+        unconverged = self.model is not None and self._valley().start + self._patience("start") > len(self.losses)
+        return {"swad": "found no loss valley, and averages only its last steps"} if unconverged else {}
 
     def get_extra_state(self) -> dict[str, Any]:
         return {"losses": list(self.losses), "steps_in_segment": self.steps_in_segment, "has_ended": self.has_ended}
@@ -77,13 +82,18 @@ class SWAD(Hook):
     def _close_segment(self, loss: float, is_last: bool) -> None:
         self.losses.append(loss if math.isfinite(loss) else math.inf)
         self.steps_in_segment = 0
-        settings = (self.hparams[f"swad_{name}"] for name in ("start_patience", "end_patience", "tolerance"))
-        valley = loss_valley(self.losses, *settings)
+        valley = self._valley()
         oldest = len(self.losses) - len(self.recent)  # the next segment takes its row
         for settled in range(oldest, len(self.losses) if is_last else oldest + 1):
             if settled in valley:
                 self.average.lerp_(self.recent[settled % len(self.recent)], 1 / (settled - valley.start + 1))
         self.has_ended = oldest >= valley.stop
+
+    def _valley(self) -> range:
+        return loss_valley(self.losses, self._patience("start"), self._patience("end"), self.hparams["swad_tolerance"])
+
+    def _patience(self, side: str) -> int:
+        return self.hparams[f"swad_{side}_patience"]
 
 
 def _weights(model: nn.Module) -> list[Tensor]:

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from domainbed_drm.networks.backbone import Backbone
+from domainbed_drm.core.spec.input_kinds import SERIES_CNN
+from domainbed_drm.networks.backbone import Backbone, is_from_scratch
 from domainbed_drm.networks.encoder import Encoder
 from domainbed_drm.networks.frozen import FrozenNeck
 from domainbed_drm.networks.pretrained import PretrainedEncoder
-from domainbed_drm.networks.small import MLP, SmallCNN, SmallMLP
+from domainbed_drm.networks.small import MLP, SeriesCNN, SmallCNN, SmallMLP
 
 __all__ = ["MLP", "Classifier", "Encoder", "Featurizer"]
 
@@ -19,11 +20,13 @@ def Featurizer(input_shape: Sequence[int], hparams: Mapping[str, Any]) -> Encode
     backbone = Backbone.of(hparams, input_shape)
     dropout = hparams.get("resnet_dropout", 0.0)
     if backbone.frozen:
-        return FrozenNeck(input_shape[0], dropout)
+        return FrozenNeck(input_shape[0], dropout, hparams.get("scale_features", True))
     if backbone.name == "mlp":
-        return SmallMLP(input_shape)
+        return SmallMLP(input_shape, hparams.get("linear_encoder", False))
     if backbone.name == "cnn":
         return SmallCNN(input_shape[0])
+    if backbone.name == SERIES_CNN and is_from_scratch(SERIES_CNN):
+        return SeriesCNN(input_shape)
     return PretrainedEncoder(backbone, input_shape, dropout, hparams.get("freeze_bn", True))
 
 

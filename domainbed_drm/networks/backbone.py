@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from domainbed_drm.core.errors import InputError, unknown
+from domainbed_drm.core.hub_models import source_of
 from domainbed_drm.core.registry import BACKBONES
-from domainbed_drm.networks.hugging_face import normalization_of, source_of
+from domainbed_drm.core.spec.input_kinds import HUB_NAME, IMAGES, SERIES_CNN, TEXTS, InputShape
+from domainbed_drm.networks.hugging_face import normalization_of
 
-FROM_SCRATCH = ("cnn", "mlp")
 RANDOM_WEIGHTS = "random"
 IMAGE_SIZE = 224
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -17,25 +18,27 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class Backbone:
-    name: str  # cnn, mlp, torchvision/NAME, timm/NAME, hf/NAME or a registered name
+    name: str  # cnn, cnn1d, mlp, torchvision/NAME, timm/NAME, hf/NAME or a registered name
     weights: str = ""  # a file, "random", or empty for the published ones
     frozen: bool = False
+    corrected: bool = True  # False for a model that was stored before the correction hf_features
 
     @classmethod
-    def of(cls, hparams: Mapping[str, Any], input_shape: Sequence[int] | None = None) -> "Backbone":
-        """Without `input_shape`, the backbone for image files."""
+    def of(cls, hparams: Mapping[str, Any], input_shape: Sequence[int] = (3, IMAGE_SIZE, IMAGE_SIZE)) -> "Backbone":
+        """By default, the backbone for image files."""
+        shape = InputShape.of(input_shape)
+        if shape.kind is TEXTS:
+            return cls(TEXTS.encoder)
         name = hparams.get("backbone", "auto")
         frozen = hparams.get("freeze_backbone", False)
-        if name in ("auto", "cnn") and input_shape and not frozen:
-            if len(input_shape) != 3:  # no images
-                name = "mlp"
-            elif input_shape[-1] <= 32 and input_shape[-1] != hparams.get("image_size"):
-                name = "cnn"
+        is_photo = shape.kind is IMAGES and (shape[-1] > 32 or shape[-1] == hparams.get("image_size"))
+        if name in ("auto", "cnn") and not frozen and not is_photo:  # cnn is the default of the small search space
+            name = shape.kind.encoder
         if name == "auto" and hparams.get("resnet50_augmix"):
             name = "timm/resnet50.ram_in1k"
         elif name == "auto":
             name = "torchvision/resnet18" if hparams.get("resnet18") else "torchvision/resnet50"
-        return cls(name, hparams.get("backbone_weights", ""), frozen)
+        return cls(name, hparams.get("backbone_weights", ""), frozen, hparams.get("hf_features", True))
 
     @property
     def is_light(self) -> bool:
@@ -47,11 +50,15 @@ class Backbone:
             cls = BACKBONES[self.name]
             return tuple(getattr(cls, "MEAN", IMAGENET_MEAN)), tuple(getattr(cls, "STD", IMAGENET_STD))
         if self.name.startswith("hf/"):
-            return normalization_of(source_of(self.name.removeprefix("hf/"), self.weights))
+            return normalization_of(source_of(self.name, self.weights), self.corrected)
         if not self.name.startswith("timm/"):
             return IMAGENET_MEAN, IMAGENET_STD
         config = timm_config(self.name.removeprefix("timm/"))
         return tuple(config.mean), tuple(config.std)
+
+
+def is_from_scratch(name: str) -> bool:
+    return name in ("cnn", "mlp") or (name == SERIES_CNN and name not in BACKBONES)  # a plugin may have that name
 
 
 def timm_config(name: str) -> Any:
@@ -69,10 +76,10 @@ def timm_config(name: str) -> Any:
 
 def check_backbone_name(name: Any) -> None:
     # A name may come from a model file, so it must not be a path, nor one of timm's prefixes that load other files.
-    pattern = r"auto|cnn|mlp|timm/[\w.-]+|hf(/\w[\w.-]*){1,2}"
+    pattern = rf"auto|cnn|cnn1d|mlp|timm/[\w.-]+|{HUB_NAME}"
     if not isinstance(name, str) or not (re.fullmatch(pattern, name) or name in BACKBONES):
         raise ValueError(
-            'must be "auto", "cnn", "mlp", "timm/NAME", "hf/OWNER/NAME", or a name that a plugin registers'
+            'must be "auto", "cnn", "cnn1d", "mlp", "timm/NAME", "hf/OWNER/NAME", or a name that a plugin registers'
         )
 
 
@@ -82,10 +89,10 @@ def refuse_contradictions(hparams: Mapping[str, Any], small_images: bool) -> Non
     if len(resnets) == 2:
         raise InputError("the hyperparameters resnet18 and resnet50_augmix contradict each other")
     # As in DomainBed, the ResNet switches pass small images by, so that one sweep can hold both sizes.
-    if resnets and name != "auto" and not (small_images and name in FROM_SCRATCH):
+    if resnets and name != "auto" and not (small_images and is_from_scratch(name)):
         raise InputError(f'the hyperparameter {resnets[0]} contradicts backbone "{name}"')
     for option in ("freeze_backbone", "backbone_weights"):
-        if hparams[option] and name in FROM_SCRATCH:
+        if hparams[option] and is_from_scratch(name):
             raise InputError(f'the hyperparameter {option} needs a pretrained backbone, not "{name}"')
     if hparams.get("batched_augmentation") and (hparams["freeze_backbone"] or not hparams["data_augmentation"]):
         other = "freeze_backbone" if hparams["freeze_backbone"] else "data_augmentation = false"

@@ -4,6 +4,7 @@ import hashlib
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_drm.core.errors import InputError
@@ -40,18 +41,20 @@ def frozen_backbone(backbone: Backbone, image_shape: tuple[int, ...]) -> FrozenB
 
 
 class FrozenNeck(Encoder):
-    """Takes features. Once `backbone` is set, as `load_model` does, it takes images too."""
+    """Takes features. Once `backbone` is set, as `load_model` does, it takes the backbone's inputs too."""
 
     n_outputs = 256
 
-    def __init__(self, n_features: int, dropout: float):
+    def __init__(self, n_features: int, dropout: float, scales: bool):
         super().__init__()
+        self.n_features, self.scales = n_features, scales
         self.layers = nn.Sequential(nn.Dropout(dropout), nn.Linear(n_features, self.n_outputs), nn.ReLU())
         self.backbone: FrozenBackbone | None = None
 
     def encode(self, x: Tensor) -> Tensor:
-        if x.dim() > 2:
+        if x.shape[1:] != (self.n_features,) or not x.is_floating_point():
             if self.backbone is None:
                 raise InputError("with freeze_backbone, an algorithm is built on features, not on images")
             x = self.backbone(x)
-        return self.layers(x)
+        # Backbones differ severalfold in the length of their features, and one range of learning rates serves all.
+        return self.layers(F.normalize(x) if self.scales else x)

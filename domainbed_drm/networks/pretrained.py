@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from domainbed_drm.core.errors import InputError, describe
 from domainbed_drm.core.registry import BACKBONES
+from domainbed_drm.core.spec.input_kinds import IMAGES, InputShape
 from domainbed_drm.networks.backbone import RANDOM_WEIGHTS, Backbone, timm_config
 from domainbed_drm.networks.blocks import blocks_of
 from domainbed_drm.networks.encoder import Encoder
 from domainbed_drm.networks.hugging_face import HuggingFaceNetwork
-from domainbed_drm.networks.weights import load_exactly, read_weights
+from domainbed_drm.networks.weights import load_trunk, read_trunk
+from domainbed_drm.runtime.randomness import side_stream
 
 _skip_weights = ContextVar("skip_weights", default=False)
 
@@ -29,12 +31,22 @@ def architecture_only() -> Iterator[None]:
         _skip_weights.reset(token)
 
 
+def skips_weights() -> bool:
+    return _skip_weights.get()
+
+
+def blank_batch(size: int, input_shape: Sequence[int]) -> Tensor:
+    """Zeros of the inputs' type, on which a network shows what it gives."""
+    return torch.zeros(size, *input_shape, dtype=getattr(torch, InputShape.of(input_shape).dtype))
+
+
 class PretrainedEncoder(Encoder):
     def __init__(self, backbone: Backbone, input_shape: Sequence[int], dropout: float, freeze_bn: bool):
         super().__init__()
-        if len(input_shape) != 3 and backbone.name not in BACKBONES:
+        shape = InputShape.of(input_shape)
+        if shape.kind is not IMAGES and backbone.name not in BACKBONES:
             raise InputError(f"the backbone {backbone.name} needs images, not inputs of shape {input_shape}")
-        weights = RANDOM_WEIGHTS if _skip_weights.get() else backbone.weights
+        weights = RANDOM_WEIGHTS if skips_weights() else backbone.weights
         try:
             self.network = _build(backbone, weights, input_shape)
         except InputError:
@@ -50,10 +62,14 @@ class PretrainedEncoder(Encoder):
         self.name = backbone.name
         try:
             with torch.no_grad():
-                features = self.network.eval()(torch.zeros(1, *input_shape))
+                features = self.network.eval()(blank_batch(1, shape))
+        except InputError:
+            raise
         except (RuntimeError, AssertionError, ValueError) as error:
             refuse_partial_patches(self, input_shape)
-            raise InputError(f"{backbone.name} can't take images of shape {input_shape}: {describe(error)}") from error
+            raise InputError(
+                f"{backbone.name} can't take {shape.kind.name} of shape {shape}: {describe(error)}"
+            ) from error
         if not isinstance(features, Tensor) or features.dim() != 2:
             found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
             raise InputError(f"the backbone {backbone.name} must give (samples, features), and gives {found}")
@@ -109,12 +125,13 @@ def refuse_partial_patches(model: nn.Module, input_shape: Sequence[int]) -> None
 def _build(backbone: Backbone, weights: str, input_shape: Sequence[int]) -> nn.Module:
     library, _, name = backbone.name.partition("/")
     if library == "hf" and name:
-        return HuggingFaceNetwork(name, backbone.weights, pretrained=weights != RANDOM_WEIGHTS)
+        pretrained = weights != RANDOM_WEIGHTS
+        return HuggingFaceNetwork(backbone.name, backbone.weights, pretrained=pretrained, corrected=backbone.corrected)
     if name:
         return (_timm_network if library == "timm" else _torchvision_resnet)(name, weights, input_shape)
     network = BACKBONES[backbone.name](tuple(input_shape))
     if weights not in ("", RANDOM_WEIGHTS):
-        load_exactly(network, read_weights(weights), backbone.name, weights)
+        load_trunk(network, backbone.name, weights)
     return network
 
 
@@ -124,8 +141,7 @@ def _torchvision_resnet(name: str, weights: str, input_shape: Sequence[int]) -> 
     network = get_model(name, weights=None if weights else "IMAGENET1K_V1")
     network.fc = nn.Identity()
     if weights not in ("", RANDOM_WEIGHTS):
-        state = {key: value for key, value in read_weights(weights).items() if not key.startswith("fc.")}
-        load_exactly(network, state, name, weights)
+        load_trunk(network, name, weights, heads=["fc"])
     if input_shape[0] != 3:
         first = network.conv1
         first.weight = nn.Parameter(first.weight.detach()[:, torch.arange(input_shape[0]) % 3].contiguous())
@@ -144,7 +160,9 @@ def _timm_network(name: str, weights: str, input_shape: Sequence[int]) -> nn.Mod
         # Through timm's loader, which resizes position embeddings and adapts the first layer. It insists on
         # every key only if it has no head to drop, so we drop that.
         heads = [config.classifier] if isinstance(config.classifier, str) else config.classifier or ()
-        state = {key: value for key, value in read_weights(weights).items() if key.rpartition(".")[0] not in heads}
+        with torch.device("meta"), side_stream(0):
+            outline = timm.create_model(name, **options)
+        state = read_trunk(weights, outline, heads)
         headless = {"num_classes": 0, "label_offset": 0}
         options["pretrained_cfg_overlay"] = {"state_dict": state, "custom_load": False} | headless
     return timm.create_model(name, pretrained=weights != RANDOM_WEIGHTS, **options)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.spec.input_kinds import IMAGES, InputShape
 from domainbed_drm.networks.encoder import Encoder
 
 
@@ -28,22 +30,53 @@ class SmallCNN(Encoder):
         return x.mean(dim=(2, 3))
 
 
+class SeriesCNN(Encoder):
+    """Convolutions along time, and then the mean over it. The longer the series, the more often it is halved."""
+
+    n_outputs = 128
+    FEWEST_BLOCKS, MOST_LAST_STEPS = 3, 16
+
+    def __init__(self, input_shape: Sequence[int]):
+        super().__init__()
+        if len(input_shape) != 2:
+            raise InputError(f"the backbone cnn1d needs series of (channels, time), not inputs of shape {input_shape}")
+        channels, steps = input_shape
+        halvings = ((steps - 1) // self.MOST_LAST_STEPS).bit_length()
+        widths = [32, *[64] * (max(self.FEWEST_BLOCKS, halvings + 1) - 2), self.n_outputs]
+        self.layers = nn.Sequential()
+        for block, (fan_in, width) in enumerate(zip([channels, *widths], widths, strict=False)):
+            self.layers.extend([nn.Conv1d(fan_in, width, 7, padding=3, bias=False), nn.BatchNorm1d(width), nn.ReLU()])
+            if block < halvings:
+                self.layers.append(nn.MaxPool1d(2, ceil_mode=True))
+
+    def encode(self, x: Tensor) -> Tensor:
+        return self.layers(x).mean(dim=2)
+
+
 class SmallMLP(Encoder):
     """Two hidden layers on a 14×14 thumbnail, or on a vector as it is. Fast enough for a sweep on a CPU."""
 
     n_outputs = 256
     SIDE = 14
 
-    def __init__(self, input_shape: Sequence[int]):
+    def __init__(self, input_shape: Sequence[int], is_linear: bool = False):
         super().__init__()
-        n_inputs = input_shape[0] * self.SIDE**2 if len(input_shape) == 3 else torch.Size(input_shape).numel()
+        self.reads_images = InputShape.of(input_shape).kind is IMAGES
+        n_inputs = input_shape[0] * self.SIDE**2 if self.reads_images else torch.Size(input_shape).numel()
         self.layers = nn.Sequential(nn.Linear(n_inputs, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU())
+        if is_linear:  # with a head, it is a logistic regression
+            self.layers = self.layers[:1]
 
     def encode(self, x: Tensor) -> Tensor:
-        if x.shape[2:] == (2 * self.SIDE, 2 * self.SIDE):  # on a CPU, several times faster than pooling
+        if not x.is_floating_point():
+            raise InputError(
+                f"the MLP takes floats, and these inputs are {x.dtype}. Convert them in the dataset or, if they are "
+                "ids, register a backbone that embeds them"
+            )
+        if self.reads_images and x.shape[2:] == (2 * self.SIDE, 2 * self.SIDE):  # several times faster than pooling
             rows = x[:, :, 0::2] + x[:, :, 1::2]
             x = (rows[..., 0::2] + rows[..., 1::2]) / 4
-        elif x.dim() == 4:
+        elif self.reads_images and x.dim() == 4:
             x = F.adaptive_avg_pool2d(x, self.SIDE)
         return self.layers(x.flatten(1))
 

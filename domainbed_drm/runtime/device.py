@@ -17,6 +17,7 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     if name == "cpu":
         return torch.device("cpu")
+    refuse_mps(name)
     match = re.fullmatch(r"cuda(?::(\d+))?", name)
     if not match:
         raise InputError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
@@ -24,6 +25,11 @@ def choose_device(name: str) -> torch.device:
     if index >= count:
         raise InputError(f"--device {name}: torch sees {count or 'no'} CUDA device{'s' * (count != 1)}")
     return torch.device("cuda", index)
+
+
+def refuse_mps(device: str | torch.device) -> None:
+    if str(device).startswith("mps"):
+        raise InputError("Apple's GPU (mps) has no float64, in which losses and entropies are summed; use the CPU")
 
 
 @contextmanager

@@ -39,7 +39,8 @@ def differences(before: Mapping[str, int], after: Mapping[str, int]) -> list[str
 def lost_since(saved: Mapping[str, int], model: object) -> list[str]:
     """What a restored model lacks of the one whose fingerprints were saved."""
     now = fingerprints(model)
-    return [path for path, value in saved.items() if now.get(path) != value]
+    # A later release may declare more hyperparameters.
+    return [path for path, value in saved.items() if now.get(path) != value and not path.endswith("hparams")]
 
 
 class _Checksums:

@@ -1,7 +1,6 @@
-"""Whether a GPU really computes. As a program, it tries the first one, and exits with the reason if it doesn't."""
+"""Whether a GPU really computes."""
 
 import re
-import sys
 import warnings
 
 import torch
@@ -42,10 +41,3 @@ def _advice_on_build(index: int) -> str:
         f". It is an sm_{major}{minor}, and this torch is built for sm_{min(built_for)} to sm_{max(built_for)}. "
         f"Install a build for {other}; {_BUILDS}"
     )
-
-
-if __name__ == "__main__":
-    try:
-        require_gpu()
-    except (InputError, RuntimeError) as error:
-        sys.exit(describe(error))

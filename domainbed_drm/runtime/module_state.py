@@ -1,4 +1,4 @@
-"""A module's whole training state: its `state_dict`, and that of every attribute that has one."""
+"""A module's whole training state: its `state_dict`, that of every attribute that has one, and its plain numbers."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,6 +32,7 @@ def capture(module: nn.Module) -> dict[str, Any]:
     state: dict[str, Any] = {"model": module.state_dict(), "optimizers": {}, "attributes": {}}
     state["requires_grad"] = {name: parameter.requires_grad for parameter, name in names.items()}
     state["training"] = {name: submodule.training for name, submodule in module.named_modules()}
+    state["numbers"] = plain_numbers(module)
     for path, value in found.items():
         saved = {"kind": type(value).__name__, "state": _storable(value.state_dict())}
         if isinstance(value, Optimizer):
@@ -61,6 +62,17 @@ def restore(module: nn.Module, state: Mapping[str, Any]) -> None:
     for scheduler, path in drives.items():
         scheduler.optimizer = present.get(path, scheduler.optimizer)
     _restore_modes(module, state)
+    set_numbers(module, state.get("numbers", {}))
+
+
+def plain_numbers(module: nn.Module) -> dict[str, Any]:
+    return {path: value for path, value in plain_attributes(module) if type(value) in (bool, int, float)}
+
+
+def set_numbers(module: nn.Module, numbers: Mapping[str, Any]) -> None:
+    for path, number in numbers.items():
+        if (owner := _owner(module, path)) is not None:
+            setattr(owner, path.rpartition(".")[2], number)
 
 
 def _refuse_misfits(module: nn.Module, present: Mapping[str, Any], state: Mapping[str, Any]) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from domainbed_drm.core.files import atomic_writer
-from domainbed_drm.core.records import FORMAT_VERSION, check_version
+from domainbed_drm.core.store.files import atomic_writer
+from domainbed_drm.core.store.records import FORMAT_VERSION, check_version
 
 
 class Unreadable(Exception):

@@ -1,12 +1,5 @@
 """Sweeps: jobs, recipes, state and launchers."""
 
-from domainbed_drm.core.lazy import lazy_names
+import lazy_loader
 
-__getattr__ = lazy_names(
-    __name__,
-    {
-        "jobs": ["Job"],
-        "launchers.base": ["JobEnd", "Launcher"],
-        "options": ["SweepOptions"],
-    },
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -2,29 +2,36 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from domainbed_drm.core.console import progress_bar, say
 from domainbed_drm.core.errors import InputError, Unfinished, abridged, counted, log
-from domainbed_drm.core.files import check_writable, make_folder
-from domainbed_drm.core.halving import rung_steps
-from domainbed_drm.core.identity import describe_setting
-from domainbed_drm.core.locks import check_locking
-from domainbed_drm.core.plugins import live_classes
-from domainbed_drm.core.records import recorded_steps
-from domainbed_drm.core.registry import ALGORITHMS, LAUNCHERS
-from domainbed_drm.sweep.halving import Halving, cell_of
-from domainbed_drm.sweep.jobs import Job, distinct_specs, make_jobs
-from domainbed_drm.sweep.launchers.base import JobEnd, Launcher
-from domainbed_drm.sweep.options import SweepOptions
-from domainbed_drm.sweep.preflight import Preflight, refuse_other_copies, refuse_renamed_data, warn_of_finished_runs
-from domainbed_drm.sweep.state import State, SweepFolder
-from domainbed_drm.sweep.status import states_text
+from domainbed_drm.core.plugins.loading import live_classes
+from domainbed_drm.core.plugins.other_code import make_way, refuse_other_code
+from domainbed_drm.core.registry import ALGORITHMS
+from domainbed_drm.core.spec.identity import describe_setting
+from domainbed_drm.core.store.files import check_writable, make_folder
+from domainbed_drm.core.store.locks import check_locking
+from domainbed_drm.sweep.launchers.base import JobEnd, launcher_class
+from domainbed_drm.sweep.planning.halving import Halving, cell_of
+from domainbed_drm.sweep.planning.jobs import Job, distinct_specs, make_jobs
+from domainbed_drm.sweep.planning.rungs import rung_steps
+from domainbed_drm.sweep.planning.sweep_options import SweepOptions
+from domainbed_drm.sweep.preflight import (
+    Preflight,
+    refuse_other_copies,
+    refuse_renamed_data,
+    runs_of_other_code,
+    warn_of_finished_runs,
+)
+from domainbed_drm.sweep.state.status import states_text
+from domainbed_drm.sweep.state.sweep_folder import State, SweepFolder
 
 
-class Tally(NamedTuple):
+class JobCounts(NamedTuple):
     done: int
     failed: int
     left: int
@@ -41,15 +48,23 @@ class Launch:
     """Making it changes nothing on disk. In a dry run, what would stop the launch is only a warning."""
 
     def __init__(self, options: SweepOptions):
-        self.options = options
-        self.launcher: Launcher = LAUNCHERS[options.command_launcher](options)
+        self.other_code = options.run.other_code
+        self.options = options = replace(options, run=replace(options.run, other_code=None))  # no job may delete
+        self.launcher = launcher_class(options.command_launcher)(options)
+        if not options.dry_run:
+            self.launcher.warm_up()
         self.sweep = SweepFolder(options.output_dir)
         with self._checking():
             check_writable(self.sweep.path)
         self.jobs = self._make_jobs()
         self.states = self.sweep.states(job.id for job in self.jobs)
+        self.outdated = list(runs_of_other_code(self.sweep, self.jobs))
+        if not self.other_code:
+            with self._checking():
+                refuse_other_code({folder: changes for folder, _, changes in self.outdated}, self.sweep.path)
+        self.states |= {f.path.name: State.NOT_LAUNCHED for f, _, _ in self.outdated if f.path.name in self.states}
         done = [job for job in self.jobs if self.states[job.id] == State.DONE]
-        self.cut = [job for job in done if not job.folder.has_all_records(self._steps_of(job))]
+        self.cut = [job for job in done if not job.folder.has_all_records(job.shared.record_steps)]
         if self.cut:
             listed = abridged([job.output_dir for job in self.cut], 3)
             log.warning("records are missing from %s, which will run again: %s", counted(len(self.cut), "job"), listed)
@@ -62,22 +77,28 @@ class Launch:
 
         intention = self._check_pending() if self.pending else ""
         self._warn_of_finished()
-        say(f"{self._subject()}\n{self._standing()}\n{intention}".strip())
+        say(f"{self._subject()}\n{self._standing()}{self._outdated_note()}\n{intention}".strip())
 
     def listing(self) -> Iterator[str]:
+        grids = {spec.dataset: self.options.on(spec.dataset).grid for spec in distinct_specs(self.jobs)}
         for job in self.jobs:
-            varied = {name: job.shared.hparams[name] for name in self.options.grid if name in job.shared.hparams}
+            grid = grids[job.shared.dataset]
+            varied = {name: job.shared.hparams[name] for name in grid if name in job.shared.hparams}
             point = f", {describe_setting(varied, list(varied))}" if varied else ""
             yield f"{job.id}  {self.states[job.id]:<12}  {job}{point}\n"
 
-    def run(self) -> Tally | None:
+    def run(self) -> JobCounts | None:
         """None if the jobs were only handed on, as to Slurm."""
         make_folder(self.sweep.path)
         check_locking(self.sweep.path)
+        for run, spec, _ in self.outdated if self.other_code else ():
+            make_way(run, spec, self.other_code, in_sweep=True)
+            if not run.header():
+                self.sweep.delete_unfinished(run.path.name)  # which is empty by now
         for job in self.finished:
             job.folder.checkpoint.unlink(missing_ok=True)  # left by a kill at the very end
         for job in self.cut:
-            job.folder.reopen(self._steps_of(job))
+            job.folder.reopen(job.shared.record_steps)
         for job in self.pending:
             if self.states[job.id] == State.STOPPED and self.options.command_launcher != "dummy":
                 job.folder.revive()
@@ -92,7 +113,7 @@ class Launch:
         if causes and self.options.halving:
             log.warning("a failed draw holds up the others of its cell; without --halving they would go on")
         done = sum(job.folder.is_done() for job in self.jobs)
-        return Tally(done, len(causes), len(unfinished) - len(causes), *causes[:1])
+        return JobCounts(done, len(causes), len(unfinished) - len(causes), *causes[:1])
 
     @contextmanager
     def _checking(self) -> Iterator[None]:
@@ -107,15 +128,14 @@ class Launch:
         """Says what is about to happen."""
         what = counted(len(self.pending), "job")
         with self._checking():
-            if isinstance(self.launcher, Launcher):  # register_launcher asks for no base class
-                self.launcher.check_classes(live_classes(distinct_specs(self.pending)))
+            self.launcher.check_classes(live_classes(distinct_specs(self.pending)))
             if where := self.launcher.check():
                 what += f", {where}"
         verb = "Would run" if self.options.dry_run else "About to run"
         return f"{verb} {what}. {self._halving_note()}{self._preflight()}"
 
     def _halving_note(self) -> str:
-        specs = distinct_specs(self.pending) if self.options.halving else []
+        specs = [spec for spec in distinct_specs(self.pending) if self.options.halving and not spec.fits_once]
         for spec in specs:
             if not getattr(ALGORITHMS[spec.algorithm], "RESUMABLE", True):
                 log.warning("%s can't pause and resume, so halving stops none of its draws", spec.algorithm)
@@ -138,10 +158,6 @@ class Launch:
                 check()
         return preflight.disk_note(self.sweep.path, self.options.halving)
 
-    def _steps_of(self, job: Job) -> Sequence[int]:
-        """Those at which it writes a record."""
-        return recorded_steps(job.shared.steps, job.shared.checkpoint_freq)
-
     def _warn_of_finished(self) -> None:
         warn_of_finished_runs(self.finished)
 
@@ -159,6 +175,10 @@ class Launch:
         by_state = states_text(Counter(self.states.values()))
         return f"{counted(len(self.jobs), 'job')} in {self.options.output_dir}: {by_state}."
 
+    def _outdated_note(self) -> str:
+        fate = {"keep": "kept as a row of their own", "redo": "deleted"}.get(self.other_code or "")
+        return f" {counted(len(self.outdated), 'run')} of other code will be {fate}." if fate and self.outdated else ""
+
     def _ends(self) -> Iterator[tuple[JobEnd, int]]:
         """Each with the number of jobs that it settles."""
         if not self.options.halving:
@@ -166,9 +186,7 @@ class Launch:
             return
         unsettled = set(map(cell_of, self.pending))
         halving = Halving([job for job in self.jobs if cell_of(job) in unsettled])
-        # register_launcher asks for no base class
-        run_halving = getattr(type(self.launcher), "run_halving", Launcher.run_halving)
-        for end in run_halving(self.launcher, halving):
+        for end in self.launcher.run_halving(halving):
             yield end, bool(end.error or end.job.folder.is_done()) + halving.take_stopped_count()
 
     def _follow(self) -> dict[str, str]:

@@ -3,18 +3,22 @@
 import math
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from domainbed_drm.core.errors import InputError, abridged, counted, describe, log
 from domainbed_drm.core.hparams import BACKBONE_HPARAMS
-from domainbed_drm.core.plugins import plugin_digests
+from domainbed_drm.core.plugins.loading import plugin_digests
+from domainbed_drm.core.plugins.other_code import changed_code
 from domainbed_drm.core.registry import ALGORITHMS, LOGGING_HOOKS
-from domainbed_drm.core.spec import EVAL_MODES, RunSpec
-from domainbed_drm.sweep.jobs import Job, distinct_specs, one_of_each_kind
-from domainbed_drm.sweep.state import SweepFolder
+from domainbed_drm.core.run_folder import RunFolder
+from domainbed_drm.core.spec.identity import add_ons_of, setting_of
+from domainbed_drm.core.spec.run_spec import EVAL_MODES, RunSpec
+from domainbed_drm.core.store.files import digest_of
+from domainbed_drm.sweep.planning.jobs import Job, distinct_specs, one_of_each_kind
+from domainbed_drm.sweep.state.sweep_folder import SweepFolder
 
 
 def refuse_renamed_data(sweep: SweepFolder, jobs: Sequence[Job]) -> None:
@@ -33,9 +37,29 @@ def refuse_other_copies(sweep: SweepFolder, jobs: Sequence[Job]) -> None:
     for name, shared in {job.dataset: job.shared for job in jobs}.items():
         recorded = (sweep.run(job.id).data_of_work() for job in planned.values() if job.dataset == name)
         if earlier := next(filter(None, recorded), None):
-            from domainbed_drm.training.data import refuse_other_copy
+            from domainbed_drm.training.batches.run_data import refuse_other_copy
 
             refuse_other_copy(shared, earlier, f"the sweep in {sweep.path}")
+
+
+def runs_of_other_code(sweep: SweepFolder, jobs: Sequence[Job]) -> Iterator[tuple[RunFolder, RunSpec, list[str]]]:
+    """With what has changed. They include the runs that would share a row with these jobs, as of another trial."""
+    specs = [spec for spec in distinct_specs(jobs) if not spec.finished_run]
+    rows = {_row_of(spec.args()): (spec, plugin_digests(spec)) for spec in specs}
+    names = {(spec.info.name, spec.algorithm) for spec in specs}
+    planned = {job.id: job for job in jobs} | sweep.planned_jobs()
+    has_plugins = any(now for _, now in rows.values())
+    begun = [planned[path.name] for path in sorted(sweep.path.glob("*")) if path.name in planned]
+    for folder in (sweep.run(job.id) for job in begun if (job.dataset, job.algorithm) in names):
+        header = folder.header()
+        if header and (has_plugins or header["plugins"]) and (row := rows.get(_row_of(header["args"]))):
+            spec, now = row
+            if header["plugins"] != now and (changes := changed_code(folder, spec, now)):
+                yield folder, spec, changes
+
+
+def _row_of(args: Mapping[str, Any]) -> str:
+    return digest_of([args["dataset"], args["algorithm"], setting_of(args), add_ons_of(args)])
 
 
 def warn_of_finished_runs(finished: Sequence[Job]) -> None:
@@ -48,8 +72,7 @@ def warn_of_finished_runs(finished: Sequence[Job]) -> None:
             args, then, now = header["args"], header["plugins"], current[id(job.shared)]
             narrower += EVAL_MODES.index(args["eval"]) < EVAL_MODES.index(job.shared.eval)
             without_model += bool(job.shared.save_best_model) and not args["save_best_model"]
-            if sorted(then.values()) != sorted(now.values()):
-                changed.update(name for name in then | now if then.get(name) != now.get(name))
+            changed.update(name for name in then.keys() & now if name.startswith("metric:") and then[name] != now[name])
     if narrower:
         log.warning(
             "%s used a narrower --eval, and lack scores that --eval %s asks for. To get them, use another --output_dir",
@@ -60,7 +83,7 @@ def warn_of_finished_runs(finished: Sequence[Job]) -> None:
         log.warning("%s kept no model_best.pkl", counted(without_model, "finished run"))
     if changed:
         log.warning(
-            "%s used a different version of the plugin %s, or none. To redo them, use another --output_dir",
+            "%s recorded another version of %s. Give the new one a name of its own, and add it with sweep evaluate",
             counted(max(changed.values()), "finished run"),
             abridged(list(changed)),
         )
@@ -79,7 +102,7 @@ class Preflight:
             yield partial(self._check, needs, job.spec)
         for job in self._kinds:
             may_not_fit = job.shared.adapters or job.shared.hooks or _class_of(job.shared).READS_BLOCKS
-            if may_not_fit and _needs(job.shared) in self._encoder_bytes:
+            if (may_not_fit or job.shared.fits_once) and _needs(job.shared) in self._encoder_bytes:
                 yield partial(self._check_method, job.spec)
 
     @staticmethod
@@ -93,10 +116,11 @@ class Preflight:
             raise InputError(f"can't build {spec.algorithm}{add_ons}: {describe(error)}") from error
 
     def _check(self, needs: object, spec: RunSpec) -> None:
-        from domainbed_drm.training.readiness import check_readiness
+        from domainbed_drm.training.readiness import check_held_out, check_readiness
 
         try:
             self._encoder_bytes[needs] = check_readiness(spec, fetch_weights=self.fetch_weights)
+            check_held_out(spec, {job.test_envs for job in self.jobs if job.dataset == spec.info.name})
         except InputError:
             raise
         except Exception as error:
@@ -106,7 +130,7 @@ class Preflight:
         """How much the jobs' models will take, going by the size of their encoders."""
         total, counts = 0, Counter(id(job.shared) for job in self.jobs)
         for spec in (job.shared for job in self._kinds):
-            if _needs(spec) not in self._encoder_bytes:
+            if spec.fits_once or _needs(spec) not in self._encoder_bytes:
                 continue
             every = math.ceil((spec.steps - 1) / spec.checkpoint_freq) + 1 if spec.save_model_every_checkpoint else 0
             models = 1 + len([name for name in spec.hooks if name not in LOGGING_HOOKS])

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from domainbed_drm.adapters.base import Sources, fitted_adapter
 from domainbed_drm.algorithms.base import Trainable, evaluating
 from domainbed_drm.algorithms.erm import ERM
 from domainbed_drm.runtime.fingerprints import checksum
 from domainbed_drm.runtime.randomness import side_stream
-from domainbed_drm.testing.bench import CLASSES, GOOD_ACCURACY, Bench, Trial, require_shape
+from domainbed_drm.testing.bench import CLASSES, DOMAINS, GOOD_ACCURACY, Bench, Trial, require_shape
 from domainbed_drm.testing.verdicts import Verdicts, require, require_fit, verdicts_of
-from domainbed_drm.training.scorers import fitted_adapter
 
 _STEPS = 100
 
@@ -26,6 +26,10 @@ def check_adapter(cls: type, hparams: Mapping[str, Any] | None = None, algorithm
 def run_adapter_checks(cls: Any, hparams: Mapping[str, Any] | None = None, algorithm: type = ERM) -> Verdicts:
     bench = Bench(algorithm, hparams, [cls])
 
+    training, validation = ([[bench.batch(seed, 64, domain)] for domain in range(DOMAINS)] for seed in (1000, 1001))
+    sources = Sources(training, validation, CLASSES)
+    labelled = [bench.batch(1002, 32)] if cls.TAKES_LABELS else []
+
     @cache
     def trained() -> Trainable:
         trial = Trial(bench, _STEPS).train(_STEPS)
@@ -37,7 +41,7 @@ def run_adapter_checks(cls: Any, hparams: Mapping[str, Any] | None = None, algor
         model, (x, y) = trained(), bench.batch(seed, size)
         batches = x.split(cls.BATCH_SIZE)
         with side_stream(0), torch.no_grad():
-            adapter = fitted_adapter(cls, model, bench.hparams, batches)
+            adapter = fitted_adapter(cls, model, bench.hparams, sources, batches, labelled)
             logits = [adapter.predict(batch) for batch in batches]
         for batch, own in zip(batches, logits, strict=True):
             require_shape("predict", own, (len(batch), CLASSES))

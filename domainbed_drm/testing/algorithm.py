@@ -13,7 +13,7 @@ from domainbed_drm.algorithms.building import trainable
 from domainbed_drm.runtime.fingerprints import checksum
 from domainbed_drm.testing.bench import CLASSES, DOMAINS, GOOD_ACCURACY, Bench, Trial, require_shape
 from domainbed_drm.testing.verdicts import Unfit, Verdicts, require, require_fit, require_same, verdicts_of
-from domainbed_drm.training.guard import PredictGuard
+from domainbed_drm.training.evaluation.predict_guard import PredictGuard
 
 _MOST_STEPS = 300
 

@@ -13,14 +13,15 @@ from domainbed_drm.algorithms.base import Algorithm, Metrics, Prediction, Predic
 from domainbed_drm.algorithms.building import Blueprint
 from domainbed_drm.core.catalogue import CATALOGUE
 from domainbed_drm.core.hparams import BACKBONE_HPARAMS
-from domainbed_drm.core.records import Record, accuracy_key
-from domainbed_drm.core.search import space_of
-from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.spec.run_spec import RunSpec
+from domainbed_drm.core.spec.search import space_of
+from domainbed_drm.core.store.records import Record, accuracy_key
 from domainbed_drm.datasets.base import Batch
 from domainbed_drm.hooks.base import Hook
 from domainbed_drm.runtime.fingerprints import checksum, fingerprints
 from domainbed_drm.runtime.module_state import Stateful
 from domainbed_drm.runtime.randomness import seed_everything, side_stream
+from domainbed_drm.runtime.run_view import DataAccess, RunView
 from domainbed_drm.runtime.tensor_files import Unreadable
 from domainbed_drm.testing.verdicts import Unfit, require, require_same
 from domainbed_drm.training.checkpoint import ProcessState, load_checkpoint, save_checkpoint
@@ -46,12 +47,14 @@ class Bench:
         self.hparams = space_of(cls, CATALOGUE["Debug28"], given, add_ons).values()
         coarse = torch.rand(CLASSES, SHAPE[0], 7, 7, generator=torch.Generator().manual_seed(0))
         levels = torch.linspace(0.25, 1, CLASSES)[:, None, None, None]  # for networks that pool over positions
-        self.patterns = F.interpolate(coarse * levels, size=SHAPE[1:])
+        self.fits_once = getattr(cls, "FITS_ONCE", False)
+        self.patterns = coarse[:, :, 0].flatten(1) if self.fits_once else F.interpolate(coarse * levels, size=SHAPE[1:])
+        self.shape = tuple(self.patterns.shape[1:])
 
     def batch(self, seed: int, size: int, domain: int = 0) -> Batch:
         generator = torch.Generator().manual_seed(seed * DOMAINS + domain)
         y = torch.randint(CLASSES, (size,), generator=generator)
-        return self.patterns[y] + 0.1 * torch.randn(size, *SHAPE, generator=generator) + 0.02 * domain, y
+        return self.patterns[y] + 0.1 * torch.randn(size, *self.shape, generator=generator) + 0.02 * domain, y
 
     def check_draws(self) -> None:
         for dataset in ("Debug28", "Debug224"):
@@ -84,10 +87,10 @@ class Trial:
     def __init__(self, bench: Bench, steps: int, domains: int = DOMAINS):
         self.bench, self.domains = bench, domains
         seed_everything(0)
-        self.learner = Learner(Blueprint(bench.cls, SHAPE, CLASSES, domains, bench.hparams, steps), torch.device("cpu"))
+        blueprint = Blueprint(bench.cls, bench.shape, CLASSES, domains, bench.hparams, steps)
+        access = DataAccess(self._validation_loss, lambda steps: ((self._minibatches(step), None) for step in steps))
+        self.learner = Learner(blueprint, torch.device("cpu"), access=access)
         self.algorithm = self.learner.algorithm
-        self.learner.view.measure_loss = self._validation_loss
-        self.learner.view.draw_batches = lambda steps: ((self._minibatches(step), None) for step in steps)
         hooks = {cls.__name__: cls for cls in bench.add_ons if issubclass(cls, Hook)}
         self.hooks = HookRunner(hooks, self.learner.view, bench.hparams, 0)
         self.metrics: list[Metrics] = []
@@ -96,6 +99,9 @@ class Trial:
         return {"learner": self.learner, "hooks": self.hooks, "process": ProcessState()}
 
     def train(self, until: int) -> Self:
+        if self.bench.fits_once:
+            self.metrics = [self.learner.fit([self.bench.batch(0, 64, domain) for domain in range(self.domains)])]
+            return self
         for step in range(self.learner.steps_done, until):
             self.metrics.append(self.learner.step(self._minibatches(step)))
             self.hooks.after_step(is_before_record=step % _RECORD_EVERY == 0)
@@ -132,7 +138,7 @@ class Trial:
         with side_stream(2), evaluating(model):
             return (model.predict(x).argmax(dim=1) == y).float().mean().item()
 
-    def _validation_loss(self) -> float:
+    def _validation_loss(self, view: RunView, augmented: bool) -> float:
         x, y = self.bench.batch(2000, 32)
         return F.cross_entropy(self.infer(x).logits, y).item()
 

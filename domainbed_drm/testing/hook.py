@@ -10,7 +10,7 @@ from domainbed_drm.algorithms.erm import ERM
 from domainbed_drm.runtime.fingerprints import fingerprints
 from domainbed_drm.testing.bench import CLASSES, Bench, Trial, require_shape
 from domainbed_drm.testing.verdicts import Verdicts, require, require_fit, require_same, verdicts_of
-from domainbed_drm.training.guard import PredictGuard
+from domainbed_drm.training.evaluation.predict_guard import PredictGuard
 
 _STEPS = 130  # past the start of an average
 

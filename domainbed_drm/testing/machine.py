@@ -1,6 +1,5 @@
 """Whether a sweep will work on this machine. As a program, it checks the one GPU that it sees, and prints JSON."""
 
-import json
 import subprocess
 import sys
 import tempfile
@@ -13,15 +12,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from domainbed_drm.core.files import make_folder
-from domainbed_drm.core.locks import check_locking, claim
 from domainbed_drm.core.processes import StopRequest
-from domainbed_drm.core.records import read_records
-from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.spec.run_spec import RunSpec
+from domainbed_drm.core.store.files import make_folder
+from domainbed_drm.core.store.locks import check_locking, claim
+from domainbed_drm.core.store.records import read_records
 from domainbed_drm.runtime.device import wait_for
 from domainbed_drm.runtime.gpu import require_gpu
 from domainbed_drm.testing.verdicts import require, verdicts_of
-from domainbed_drm.training.cache import CachedArray
+from domainbed_drm.training.batches.array_cache import CachedArray
 from domainbed_drm.training.run import Run
 
 SECONDS_TIMED = 2.0
@@ -79,7 +78,7 @@ def _check_resuming(device: str) -> None:
 
 def _steps_a_second(device: str) -> float:
     with Run(RunSpec(dataset="ColoredDigits", device=device)) as run:
-        batches = iter(run.learner.view.draw_batches(range(10**9)))  # type: ignore[misc]
+        batches = run.batches(range(10**9))
         run.learner.step(*next(batches))  # the first step warms up
         wait_for(run.device)
         start = time.perf_counter()
@@ -103,7 +102,3 @@ def _check_cache(folder: Path) -> None:
         cached = CachedArray(Path(scratch), "check", values.shape, np.float32)
         cached.get(lambda: [values])
         require(np.array_equal(cached.get(lambda: [-values]), values), "a cached array changed, or wasn't kept")
-
-
-if __name__ == "__main__":
-    print(json.dumps(check_device("cuda")))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from domainbed_drm.core.errors import describe
-from domainbed_drm.core.processes import usable_cores
+from domainbed_drm.core.processes import most_threads, usable_cores
 from domainbed_drm.runtime.device import is_machine_fault
 from domainbed_drm.runtime.module_state import Stateful
 from domainbed_drm.runtime.randomness import get_streams, set_streams
@@ -22,7 +22,7 @@ class ProcessState:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         set_streams(state["streams"])
-        if state["threads"] <= usable_cores():
+        if state["threads"] <= min(usable_cores(), most_threads()):
             torch.set_num_threads(state["threads"])  # sums are rounded alike only on as many threads
 
 

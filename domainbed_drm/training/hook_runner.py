@@ -12,18 +12,14 @@ from torch import nn
 from domainbed_drm.algorithms.base import Predictor
 from domainbed_drm.core.errors import InputError, abridged
 from domainbed_drm.core.hparams import Hparams
-from domainbed_drm.core.records import Record
-from domainbed_drm.core.registry import LOGGING_HOOKS
+from domainbed_drm.core.registry import HOOKS, LOGGING_HOOKS
 from domainbed_drm.core.seeding import seed_hash
+from domainbed_drm.core.store.records import Record
 from domainbed_drm.hooks.base import Hook
 from domainbed_drm.runtime.fingerprints import checksum, differences, fingerprints, lost_since
-from domainbed_drm.runtime.module_state import capture, device_of, restore
+from domainbed_drm.runtime.module_state import capture, device_of, plain_attributes, restore
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.runtime.run_view import RunView
-
-# Reading all weights would slow each step. So most steps get a quick look, and these a thorough one.
-_FIRST_STEPS = 20
-_PRIME_INTERVAL = 101  # in time it meets a hook that acts every n steps, whatever n is
 
 
 class HookRunner:
@@ -40,10 +36,9 @@ class HookRunner:
                 self.hooks[name] = hook.to(device_of(view.algorithm))
 
     def after_step(self, *, is_before_record: bool) -> None:
-        thorough = is_before_record or self.view.step <= _FIRST_STEPS or self.view.step % _PRIME_INTERVAL == 0
         for name, hook in self.hooks.items():
             if type(hook).after_step is not Hook.after_step:
-                with self._apart(name, "after_step", thorough):
+                with self._apart(name, "after_step", thorough=is_before_record):
                     hook.after_step(self.view)
 
     def models(self) -> list[tuple[str, Predictor]]:
@@ -53,6 +48,11 @@ class HookRunner:
             with self._apart(name, "models"):
                 offered += (hook.models() or {}).items()
         return offered
+
+    def caveats(self) -> Record:
+        """A record's part."""
+        found = {variant: text for hook in self.hooks.values() for variant, text in hook.caveats().items()}
+        return {"caveats": found} if found else {}
 
     def on_record(self, record: Record) -> None:
         self._before_models = None
@@ -86,17 +86,18 @@ class HookRunner:
 
     @contextmanager
     def _apart(self, name: str, moment: str, thorough: bool = True) -> Iterator[None]:
-        """On random streams of its own, and with a look at the algorithm before and after."""
+        """On random streams of its own. Around a plugin's hook, it looks at the algorithm before and after."""
         algorithm = self.view.algorithm
-        look = fingerprints if thorough else _edit_counts
+        look = fingerprints if thorough else _quick_look
+        is_watched = name not in HOOKS.builtins
         modes = [(module, module.training) for module in algorithm.modules()]
-        before = look(algorithm)
+        before = look(algorithm) if is_watched else {}
         with side_stream(seed_hash(self.seed, self.view.step, name, moment)):
             yield
         for module, mode in modes:
             if module.training != mode:
                 module.training = mode
-        if changed := differences(before, look(algorithm)):
+        if is_watched and (changed := differences(before, look(algorithm))):
             raise InputError(
                 f"the hook {name} changed the algorithm's {abridged(changed, 3)} in {moment}. A hook must leave the "
                 "algorithm as it is, and can work on a copy.deepcopy of it"
@@ -121,9 +122,17 @@ def _shapes(weights: Mapping[str, Any]) -> dict[str, torch.Size]:
     return {key: value.shape for key, value in weights.items() if isinstance(value, torch.Tensor)}
 
 
-def _edit_counts(algorithm: nn.Module) -> dict[str, int]:
-    """torch counts each edit of a tensor in place, unless it goes through `.data`."""
+@torch.no_grad()
+def _quick_look(algorithm: nn.Module) -> dict[str, Any]:
+    """torch counts each edit of a tensor in place, unless it goes through `.data`; then the weights' sums tell."""
     tensors = chain(algorithm.named_parameters(), algorithm.named_buffers())
-    counts = {name: hash((tensor._version, tensor.requires_grad)) for name, tensor in tensors}
-    optimizers = {name: value for name, value in vars(algorithm).items() if isinstance(value, torch.optim.Optimizer)}
-    return counts | {name: checksum(optimizer) for name, optimizer in optimizers.items()}
+    found: dict[str, Any] = {name: (tensor._version, tensor.requires_grad) for name, tensor in tensors}
+    sums = [own.sum() for own in chain(algorithm.parameters(), algorithm.buffers())]
+    found["weights"] = checksum(torch.stack([own.to(sums[0]) for own in sums]))
+    return found | {path: checksum(value) for path, value in plain_attributes(algorithm) if _is_small(value)}
+
+
+def _is_small(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() < 10_000
+    return isinstance(value, int | float | str | dict | torch.optim.Optimizer | None)

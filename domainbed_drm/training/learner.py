@@ -1,16 +1,21 @@
 """The algorithm of a run, and how many steps it has taken."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from domainbed_drm.algorithms.base import Metrics, Minibatches, Trainable, Unlabeled
+from domainbed_drm.algorithms.base import Metrics, Minibatches, Trainable, Unlabeled, evaluating
 from domainbed_drm.algorithms.building import Blueprint
+from domainbed_drm.algorithms.fit_once import FitsOnce
 from domainbed_drm.core.errors import InputError, describe, log
 from domainbed_drm.runtime.fingerprints import fingerprints, lost_since
-from domainbed_drm.runtime.module_state import capture, restore
+from domainbed_drm.runtime.module_state import capture, load_weights, plain_numbers, restore, set_numbers
+from domainbed_drm.runtime.randomness import side_stream
+from domainbed_drm.runtime.run_view import DataAccess
 from domainbed_drm.training.numerics import compile_encoders, set_precision
 
 TRIAL_STEPS = 8  # enough for methods that take turns, as DANN does
@@ -24,8 +29,9 @@ class Learner:
         precision: str = "fp32",
         compiled: bool = False,
         output_dir: Path = Path(),
+        access: DataAccess | None = None,
     ):
-        self.view = blueprint.build(device, output_dir)
+        self.view = blueprint.build(device, output_dir, access)
         self.algorithm: Trainable = self.view.algorithm
         self.compiled = compiled
         self.steps_here = 0  # in this process
@@ -47,6 +53,20 @@ class Learner:
         self.steps_here += 1
         return metrics
 
+    def fit(self, sources: Minibatches) -> Metrics:
+        """For an algorithm that fits once. Its one record stands where a first step's would."""
+        reloaded = copy.deepcopy(self.algorithm)
+        metrics = cast(FitsOnce, self.algorithm).fit(sources)
+        self.view.step = 1
+        load_weights(reloaded, self.algorithm.state_dict())
+        set_numbers(reloaded, plain_numbers(self.algorithm))
+        if not _predict_alike(self.algorithm, reloaded, sources[0][0][:64]):
+            raise InputError(
+                f"{type(reloaded).__name__} keeps what it learns in a plain attribute, which its model file would "
+                "lack. Make that a buffer in __init__, with self.register_buffer"
+            )
+        return metrics or {}
+
     def state_dict(self) -> dict[str, Any]:
         checksums = fingerprints(self.algorithm)
         return {"steps_done": self.steps_done, "algorithm": capture(self.algorithm), "fingerprints": checksums}
@@ -55,6 +75,14 @@ class Learner:
         restore(self.algorithm, state["algorithm"])
         self.view.step = state["steps_done"]
         self.lost = lost_since(state["fingerprints"], self.algorithm)
+
+
+def _predict_alike(fitted: Trainable, reloaded: Trainable, x: torch.Tensor) -> bool:
+    with side_stream(0), evaluating(fitted):
+        logits = fitted.predict(x)
+    with side_stream(0), evaluating(reloaded), suppress(Exception):  # what it lacks can make it fail in any way
+        return torch.allclose(reloaded.predict(x), logits, equal_nan=True)
+    return False
 
 
 def can_compile(name: str, build: Callable[[], Learner], batches: Iterable[tuple[Minibatches, Unlabeled]]) -> bool:

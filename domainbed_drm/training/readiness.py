@@ -1,16 +1,21 @@
 """Whether a run could start, found out without training."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 
+import numpy as np
+
+from domainbed_drm.adapters.base import build_adapter
 from domainbed_drm.algorithms.building import Blueprint
-from domainbed_drm.core.files import check_writable
-from domainbed_drm.core.registry import ADAPTERS, ALGORITHMS, HOOKS
-from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.registry import ADAPTERS, ALGORITHMS, HOOKS, dataset_class
+from domainbed_drm.core.spec.run_spec import RunSpec
+from domainbed_drm.core.store.files import check_writable
 from domainbed_drm.networks import Featurizer
 from domainbed_drm.networks.pretrained import architecture_only, refuse_partial_patches
 from domainbed_drm.runtime.randomness import side_stream
-from domainbed_drm.training.data import open_data, report_on_data
-from domainbed_drm.training.scorers import build_adapter
+from domainbed_drm.training.batches.run_data import open_data, report_on_data
+from domainbed_drm.training.batches.splits import make_splits
 
 
 def check_readiness(spec: RunSpec, *, fetch_weights: bool) -> int:
@@ -26,6 +31,14 @@ def check_readiness(spec: RunSpec, *, fetch_weights: bool) -> int:
         encoder = Featurizer(data.input_shape, hparams)
     refuse_partial_patches(encoder, data.input_shape)
     return sum(tensor.nbytes for tensor in encoder.state_dict().values())
+
+
+def check_held_out(spec: RunSpec, held_out: Iterable[tuple[int, ...]]) -> None:
+    """Raise InputError if dropping the copies of any of these domains leaves a source too small."""
+    if spec.dataset_options.get("duplicates") == "drop":
+        ties = dataset_class(spec.dataset, spec.dataset_options).TIES
+        for test_envs in held_out if ties.copies.any() else ():
+            make_splits(replace(spec, test_envs=test_envs), np.bincount(ties.domains).tolist(), ties=ties)
 
 
 def check_method(spec: RunSpec) -> None:

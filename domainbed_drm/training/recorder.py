@@ -1,42 +1,96 @@
-"""Writes a run's records."""
+"""A run's records: `Meter` sums the losses and the time between two, and `Recorder` writes them."""
 
 import hashlib
+import math
+import time
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from domainbed_drm import __version__
+from domainbed_drm.algorithms.base import Metrics
 from domainbed_drm.core.hparams import Hparams
-from domainbed_drm.core.records import FORMAT_VERSION, Record, append_record
 from domainbed_drm.core.run_folder import RunFolder
-from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.spec.run_spec import RunSpec
+from domainbed_drm.core.store.records import FORMAT_VERSION, Record, append_record
+from domainbed_drm.core.summaries import plugin_summaries
 from domainbed_drm.runtime.tensor_files import Unreadable
-from domainbed_drm.training.data import RunData
+from domainbed_drm.training.batches.run_data import RunData
+
+
+@dataclass
+class Meter:
+    """`sums`, `counts` and `step_seconds` are since the last record."""
+
+    sums: dict[str, Any] = field(default_factory=dict)  # tensors stay on the device until a record reads them
+    counts: dict[str, int] = field(default_factory=dict)
+    step_seconds: float = 0.0
+    total_seconds: float = 0.0
+    diverged: bool = False
+    _clock: float = field(default_factory=time.perf_counter)
+
+    def add(self, metrics: Metrics) -> None:
+        for name, value in metrics.items():
+            value = value.detach().double() if isinstance(value, Tensor) else float(value)
+            self.sums[name] = self.sums.get(name, 0.0) + value
+            self.counts[name] = self.counts.get(name, 0) + 1
+
+    def take_means(self) -> tuple[dict[str, float], float]:
+        """The mean of each metric, and the seconds of the steps. Both begin anew."""
+        means = {name: float(total) / self.counts[name] for name, total in self.sums.items()}
+        self.diverged |= not all(map(math.isfinite, means.values()))
+        seconds = self.step_seconds
+        self.sums, self.counts, self.step_seconds = {}, {}, 0.0
+        return means, seconds
+
+    def start(self) -> None:
+        self._clock = time.perf_counter()
+
+    def lap(self, *, of_steps: bool) -> None:
+        """Count the time since the last lap."""
+        previous, self._clock = self._clock, time.perf_counter()
+        self.total_seconds += self._clock - previous
+        if of_steps:
+            self.step_seconds += self._clock - previous
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_clock"}
+        return state | {"sums": {name: float(total) for name, total in self.sums.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
 
 
 class Recorder:
     def __init__(self, spec: RunSpec, hparams: Hparams, data: RunData, facts: Record):
         """`facts` go into every record."""
         self.spec, self.file = spec, RunFolder(Path(spec.output_dir)).results
+        self._due = set(spec.record_steps)
         self.steps_recorded = 0  # the steps done at the last record
-        self._steps_per_epoch = min(len(split) for split in data.splits if split.part == "in") / hparams["batch_size"]
-        self._facts = facts | {
+        self._smallest_split = min(len(split) for split in data.splits if split.part == "in")
+        self._facts: Record = facts | {
             "format_version": FORMAT_VERSION,
             "hparams": hparams,
             "domains": spec.info.domains,
             "versions": {"domainbed_drm": __version__, "torch": str(torch.__version__)},
+            **plugin_summaries(spec.algorithm, spec.hooks, spec.adapters),
         }
 
     def is_due(self, steps_done: int) -> bool:
-        is_checkpoint = (steps_done - 1) % self.spec.checkpoint_freq == 0 or steps_done == self.spec.steps
-        return is_checkpoint and steps_done > self.steps_recorded
+        return steps_done - 1 in self._due and steps_done > self.steps_recorded
 
     def write(self, steps_done: int, step_seconds: float, measured: Record) -> Record:
         step = steps_done - 1
-        record = measured | self._facts | {"step": step, "epoch": step / self._steps_per_epoch}
-        record["step_time"] = step_seconds / (steps_done - self.steps_recorded)
+        record: Record = measured | self._facts | {"step": step}
+        if self.spec.fits_once:
+            record["fit_time"] = step_seconds
+        else:
+            record["epoch"] = step / (self._smallest_split / record["hparams"]["batch_size"])
+            record["step_time"] = step_seconds / (steps_done - self.steps_recorded)
         append_record(self.file, record)
         self.steps_recorded = steps_done
         return record

@@ -6,12 +6,12 @@ from typing import Any
 
 from tabulate import tabulate
 
-from domainbed_drm.core.records import Record, accuracy_key
-from domainbed_drm.core.selection import best_steps, source_validation
-from domainbed_drm.core.spec import RunSpec
-from domainbed_drm.core.variant_reading import variants_of
-from domainbed_drm.core.variants import Variant
-from domainbed_drm.training.splits import Split
+from domainbed_drm.core.best_step import best_steps, source_validation
+from domainbed_drm.core.metrics import ACCURACY
+from domainbed_drm.core.spec.run_spec import RunSpec
+from domainbed_drm.core.store.records import Record, accuracy_key
+from domainbed_drm.core.variants import Variant, variants_of
+from domainbed_drm.training.batches.splits import Split
 
 
 def domains_table(spec: RunSpec, splits: Sequence[Split]) -> str:
@@ -25,11 +25,12 @@ def domains_table(spec: RunSpec, splits: Sequence[Split]) -> str:
         sizes = [f"{len(s):,} {roles[held_out][s.part]} ({s.part})" for s in splits if s.domain == domain]
         rows.append([f"env{domain}", name, "held out" if held_out else "source", ", ".join(sizes)])
     table = tabulate(rows, ["", "domain", "role", "samples"], disable_numparse=True)
-    return f"{spec.algorithm} on {spec.info.name}, {spec.steps:,} steps\n{table}"
+    work = "fitted once" if spec.fits_once else f"{'up to ' * bool(spec.selection.patience)}{spec.steps:,} steps"
+    return f"{spec.algorithm} on {spec.info.name}, {work}\n{table}"
 
 
 def checkpoint_line(spec: RunSpec, record: Record, metrics: Iterable[str]) -> str:
-    parts = [f"step {record['step']:>{len(str(spec.steps))}}/{spec.steps - 1}"]
+    parts = ["fitted" if spec.fits_once else f"step {record['step']:>{len(str(spec.steps))}}/{spec.steps - 1}"]
     parts += [f"{name} {record[name]:.4f}" for name in metrics]
     for role, domains, part in [
         ("train", spec.sources, "in"),
@@ -39,6 +40,9 @@ def checkpoint_line(spec: RunSpec, record: Record, metrics: Iterable[str]) -> st
         keys = [accuracy_key(domain, part) for domain in domains]
         if keys and all(key in record for key in keys):
             parts.append(f"{role} {fmean(record[key] for key in keys):.1%}")
+    if (metric := spec.selection.metric) != ACCURACY:
+        value = spec.selection.validation(record, "", metric, spec.sources)
+        parts.append(f"validation {metric} {value:.4f}")
     return "  ".join(parts)
 
 
@@ -48,7 +52,7 @@ def conclusion(spec: RunSpec, records: Sequence[Record]) -> str:
     own, *variants = variants_of(last, len(spec.sources))
     lines = ["The loss diverged."] if last.get("diverged") else []
     if not spec.test_envs:
-        return "\n".join([*lines, "No domain was held out, so only a sweep can say how it does on a new one."])
+        return "\n".join(lines)
     for variant in variants:
         if variant.shown and variant.name in last["variants"]:
             scores = {r["step"]: r["variants"][variant.name] for r in records if variant.name in r["variants"]}
@@ -66,4 +70,5 @@ def _selected(spec: RunSpec, by_step: Mapping[int, Mapping[str, Any]]) -> str:
     validation = [source_validation(scores, spec.sources) for scores in by_step.values()]
     step = list(by_step)[best_steps(validation)]
     tests = [f"{by_step[step][accuracy_key(t, 'in')]:.1%} on {spec.info.domains[t]}" for t in spec.test_envs]
-    return f"{', '.join(tests)} (step {step}, validation {max(validation):.1%})"
+    when = "" if spec.fits_once else f"step {step}, "
+    return f"{', '.join(tests)} ({when}validation {max(validation):.1%})"

@@ -1,14 +1,19 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 
 from domainbed_drm import Adapter, register_adapter
 from domainbed_drm.adapters.t3a import T3A
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.core.registry import dataset_class
+from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.testing import Unfit, check_adapter
-from domainbed_drm.training.splits import split_domain
+from domainbed_drm.training.batches.splits import split_domain
+from domainbed_drm.training.evaluation.scorers import AdapterScorer
+from domainbed_drm.training.evaluation.split_reader import SplitReader
+from domainbed_drm.training.run import Run
 from helpers import ROOT, SHAPE, build, records, same_tensors, train, weights
 
 
@@ -82,7 +87,7 @@ def test_an_adapter_gets_a_fresh_copy_and_a_splits_inputs_in_a_fixed_shuffled_or
     train("run", dataset="ColoredDigits", adapters=("spy",), steps=1)
     assert len({id(spy.model) for spy in made}) == 6 and not any(spy.model.training for spy in made)
     torch.manual_seed(0)
-    domain = get_dataset_class("ColoredDigits")(None, [0], {})[0]
+    domain = dataset_class("ColoredDigits")(None, [0], {})[0]
     expected = domain.to_input(domain.inputs[split_domain(len(domain), 0, 0, 0.2, True)["in"]])
     test = made[2]
     assert all(torch.equal(torch.cat(batches), expected) for batches in (*test.looked, test.met))
@@ -91,9 +96,41 @@ def test_an_adapter_gets_a_fresh_copy_and_a_splits_inputs_in_a_fixed_shuffled_or
     assert record["variants"]["spy"]["env0_in_acc"] == record["env0_in_acc"]
 
 
+@pytest.mark.parametrize("test_envs", [(0,), (0, 1)])
+def test_an_adapter_gets_every_label_of_the_sources_but_those_of_the_split_that_is_scored(test_envs):
+    seen = []
+
+    class Greedy(Adapter):
+        def observe_sources(self, sources):
+            seen.append(torch.cat([y for own in (*sources.training, *sources.validation) for _, y in own]))
+
+    with Run(RunSpec(dataset="Debug28", test_envs=test_envs, holdout_fraction=0.5, hparams={"backbone": "mlp"})) as run:
+        reader = SplitReader(run.spec, run.data, run.loader, 1024, 0)
+
+        def given_to_score(split):
+            AdapterScorer(reader, "greedy", Greedy, run.algorithm, run.hparams).score(split)
+            return seen.pop()
+
+        for shuffled in run.data.splits:
+            before = [given_to_score(split) for split in run.data.splits]
+            labels = run.data.domains[shuffled.domain].labels
+            labels[shuffled.indices] = labels[np.roll(shuffled.indices, 1)]
+            for split, earlier in zip(run.data.splits, before, strict=True):
+                is_hidden = split is shuffled or shuffled.domain in test_envs
+                assert torch.equal(given_to_score(split), earlier) == is_hidden
+
+
+@pytest.mark.parametrize("name", ["ERM", "DRM", "DRM_Residual", "DRM_Separate"])
+def test_features_are_what_the_last_layers_get(name):
+    model, x = build(name).eval(), torch.randn(3, *SHAPE)
+    assert torch.equal(model.features(x), model.featurizer(x))
+    model.features = own = torch.nn.Flatten()  # as torchvision's networks have
+    assert model.features is own
+
+
 def test_the_built_in_and_the_example_are_fit(cli):
-    flags = ["--plugin", ROOT / "algorithms/centring_adapter.py"]
-    assert cli("check", "adapter", "t3a", "centred", *flags).out.count("  ok  ") == 8
+    flags = ["--plugin", *(ROOT / f"algorithms/{name}_adapter.py" for name in ("centring", "nearest_mean"))]
+    assert cli("check", "adapter", "t3a", "centred", "nearest_mean", *flags).out.count("  ok  ") == 12
     assert cli("check", "adapter", "t3a", "--algorithm", "DRM_Separate").out.count("  ok  ") == 4
 
 

@@ -6,11 +6,10 @@ import torch
 from torch import nn
 
 from domainbed_drm import Adapter, Hparam, InputError, register_adapter, register_backbone, register_dataset
-from domainbed_drm.adapters.base import settings_to_try
+from domainbed_drm.adapters.base import build_adapter, settings_to_try
 from domainbed_drm.adapters.batch_norm import BatchStatistics, Tent
 from domainbed_drm.adapters.retrain import Retrain
 from domainbed_drm.datasets import MultipleDomainDataset, TensorDomain
-from domainbed_drm.training.scorers import build_adapter
 from helpers import TINY, build, minibatches, records, train
 
 

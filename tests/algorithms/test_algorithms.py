@@ -5,16 +5,17 @@ import pytest
 import torch
 from torch import nn
 
-from domainbed_drm.algorithms import ERM, get_algorithm_class
+from domainbed_drm.algorithms import ERM
 from domainbed_drm.algorithms.parts import adam
 from domainbed_drm.core.hparams import Hparam
+from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.testing import Unfit, check_algorithm, run_checks
 from helpers import ON_ANY_BACKBONE, SHAPE, build, minibatches
 
 
 @pytest.mark.parametrize("name", ON_ANY_BACKBONE)
 def test_every_built_in_is_fit_for_a_sweep(name):
-    assert [problem for _, problem in run_checks(get_algorithm_class(name))] == [""] * 7
+    assert [problem for _, problem in run_checks(ALGORITHMS[name])] == [""] * 7
 
 
 class SetDraw(ERM):
@@ -52,11 +53,11 @@ class Unseeded(ERM):
         return super().update([(x + int.from_bytes(os.urandom(4)) / 2**36, y) for x, y in minibatches])
 
 
-class PlainCounter(ERM):
-    count = 0
+class PlainHistory(ERM):
+    seen = ()
 
     def update(self, minibatches, unlabeled=None):
-        self.count += 1  # it would matter only long after any quick check has ended
+        self.seen += (len(minibatches),)  # it would matter only long after any quick check has ended
         return super().update(minibatches)
 
 
@@ -70,7 +71,7 @@ class PlainCounter(ERM):
         (NeverSteps, "learns an easy task"),
         (AdaptsOnTest, "predict changes no state"),
         (Unseeded, "repeats under a seed"),
-        (PlainCounter, "resumes exactly"),
+        (PlainHistory, "resumes exactly"),
     ],
 )
 def test_each_check_catches_its_fault(cls, check):

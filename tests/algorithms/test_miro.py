@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from domainbed_drm import Algorithm, load_model, register_algorithm, register_backbone
-from domainbed_drm.algorithms import get_algorithm_class
+from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.networks import Featurizer
 from helpers import TINY, build, in_pieces, minibatches, outcome, records, train, weights
 
@@ -59,6 +59,13 @@ def test_resnets_and_vits_have_five_blocks(hparams, shapes):
     assert [output.shape[1:] for output in encoder.with_block_outputs(torch.zeros(2, 3, 32, 32))[1]] == shapes
 
 
+@pytest.mark.parametrize("algorithm", ["MIRO", "DRM_MIRO"])
+@pytest.mark.parametrize("freeze_bn", [True, False])
+def test_the_oracle_equals_the_encoder_at_the_first_step(algorithm, freeze_bn):
+    miro = build(algorithm, backbone="timm/test_resnet", backbone_weights="random", freeze_bn=freeze_bn)
+    assert miro.update(minibatches(0))["penalty"] == pytest.approx(5 * math.log(0.1) / 2, rel=1e-5)
+
+
 def test_with_drm_it_adds_the_same_penalty_to_drms_loss(tiny):
     batches = minibatches(0)
     plain, joined = (build(name, backbone=tiny).update(batches) for name in ("DRM", "DRM_MIRO"))
@@ -85,9 +92,10 @@ def test_a_backbone_that_it_cant_hold_is_refused_before_any_job(refused):
 @pytest.mark.parametrize("name", ["MIRO", "DRM_Residual"])
 def test_a_plugin_for_the_first_release_keeps_its_name(name):
     mine = register_algorithm(type(name, (Algorithm,), {}))
-    assert get_algorithm_class(name) is mine
+    assert ALGORITHMS[name] is mine
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [["algorithm", "MIRO"], ["adapter", "tent"]])
 def test_the_checks_bring_a_resnet_where_one_is_needed(cli, words):
     assert "FAILED" not in cli("check", *words).out

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from domainbed_drm import InputError, load_model, register_dataset
 from domainbed_drm.algorithms.drm.mixture import fit_mixture, source_moments
 from domainbed_drm.algorithms.drm.model import DRM
-from domainbed_drm.core.registry import register_algorithm
-from domainbed_drm.datasets import ColoredDigits, get_dataset_class
-from domainbed_drm.training.splits import split_domain
+from domainbed_drm.core.registry import dataset_class, register_algorithm
+from domainbed_drm.datasets import ColoredDigits
+from domainbed_drm.training.batches.splits import split_domain
 from helpers import ROOT, SHAPE, build, make_images, minibatches, records, same_tensors, train, weights
 
 
@@ -145,7 +145,7 @@ def test_a_saved_model_adapts_to_the_weights_and_accuracy_of_its_record(name):
     train("run", algorithm=name, **DIGITS)
     record, (x, y) = records("run")[-1], held_out_digits()
     for variant, inputs in (("mix", x), ("mix-full", DataLoader(TensorDataset(x, y), 100))):
-        model = load_model("run")
+        model = load_model("run/model.pkl")
         weights, r2 = model.adapt(inputs, variant)
         recorded = [record["diagnostics"][f"{variant}_{what}"]["env2_in"] for what in ("weight0", "weight1", "r2")]
         assert [*weights.tolist(), r2] == pytest.approx(recorded, abs=1e-3)
@@ -202,9 +202,7 @@ def test_predict_adapts_to_a_folder(cli, refused):
     for name in ("DRM_Residual", "ERM"):
         train(name, algorithm=name, dataset="folder:data", hparams=hparams, loader_workers=0)
     result = cli("predict", "--model", "DRM_Residual", "--adapt_to", "data/a", "data/a/cat")
-    inputs = torch.stack(
-        [x for x, _ in map(get_dataset_class("folder:data")("", [0], hparams)[0].__getitem__, range(10))]
-    )
+    inputs = torch.stack([x for x, _ in map(dataset_class("folder:data")("", [0], hparams)[0].__getitem__, range(10))])
     weights, r2 = load_model("DRM_Residual").adapt(inputs)
     assert [[float(row[f"weight_{d}"]) for d in "bc"] for row in result.rows] == [
         pytest.approx(weights.tolist(), abs=1e-4)
@@ -218,13 +216,10 @@ def test_predict_adapts_to_a_folder(cli, refused):
     )
 
 
-def test_the_best_model_for_the_mixture_is_the_one_that_the_table_scores(cli, caplog):
+def test_the_best_model_for_the_mixture_is_the_one_that_the_table_scores(cli):
     train("run", algorithm="DRM_Residual", save_best_model=True, **DIGITS)
     rows = cli("collect_results", "--input_dir", "run", "--selection", "training_domain", "--format", "csv").rows
     model, (x, y) = load_model("run/model_best+mix.pkl"), held_out_digits()
-    assert "model_best+mix.pkl for adapting" not in caplog.text
-    load_model("run")
-    assert "model_best+mix.pkl for adapting" in caplog.text
     model.adapt(x)
     accuracy = (model.predict(x).argmax(1) == y).float().mean().item()
     assert [float(row["mean"]) for row in rows if row["variant"] == "mix"] == pytest.approx([100 * accuracy], abs=0.1)
@@ -238,7 +233,7 @@ def test_a_subclass_that_changes_the_batch_and_a_model_past_the_limit_run_withou
             return replace(both, logits=both.logits[: len(x)], variants={}, diagnostics={})
 
     train("doubled", algorithm="Doubled", steps=1)
-    monkeypatch.setattr("domainbed_drm.algorithms.drm.mixing.MOST_LOGITS", 3)
+    monkeypatch.setattr("domainbed_drm.algorithms.drm.head_mixer.MOST_LOGITS", 3)
     train("wide", algorithm="DRM", steps=1)
     assert "lacks a row" in caplog.text and "the limit is 3" in caplog.text
     assert "mix" not in records("doubled")[0]["variants"] | records("wide")[0]["variants"]

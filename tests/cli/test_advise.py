@@ -3,16 +3,18 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 from domainbed_drm.results.advice import Evidence, advice
-from domainbed_drm.results.cells import Difference
+from domainbed_drm.results.selection.cells import Difference
 from helpers import make_images
 
 PLUGIN = """
 from domainbed_drm import register_dataset
 from domainbed_drm.datasets import MultipleDomainDataset, TensorDomain
-from domainbed_drm.studies.mixture import sample
+from domainbed_drm.cli.study.mixture import sample
 
 @register_dataset
 class Shifting(MultipleDomainDataset):
@@ -28,6 +30,7 @@ class Steady(Shifting):
 """
 
 
+@pytest.mark.slow
 def test_the_answer_follows_what_is_measured(cli):
     Path("toy.py").write_text(PLUGIN)
     flags = ["advise", "--plugin", "toy.py", "--steps", 101, "--n_trials", 3, "--workers", 1, "--dataset"]
@@ -77,3 +80,27 @@ def test_too_many_classes_are_refused_before_any_run(refused):
     Path("wide.csv").write_text("\n".join(["label,domain,x", *rows]))
     assert "wide has 5 × 1,000" in refused("advise", "--dataset", "table:wide.csv")
     assert not Path("advise_output").exists()
+
+
+def test_a_rare_outcome_is_judged_by_a_metric_that_tells_models_apart(cli, inputs, refused):
+    flags = ["advise", "--dataset", f"table:{inputs / 'rare_outcome.csv'}", "--steps", 51, "--n_trials", 3]
+    assert "points of auroc" in " ".join(cli(*flags, "--workers", 1).out.split())
+    assert "neither beats a constant" in " ".join(cli(*flags, "--metric", "accuracy", "--workers", 1).out.split())
+    assert "can be the --select_by" in refused(*flags, "--metric", "nll")
+
+
+def test_a_domain_without_the_rare_outcome_is_left_out_and_the_metric_is_passed_on(cli, monkeypatch):
+    monkeypatch.setattr(Evidence, "verdict", "yes")  # such short runs are unclear, and lead to no sweep
+    chance = np.random.RandomState(0)
+    x, domains = chance.normal(size=1200), np.repeat(list("abcd"), 300)
+    pd.DataFrame({"x": x, "domain": domains, "label": 1 * ((x > 1) & (domains != "c"))}).to_csv("rare.csv", index=False)
+    text = cli("advise", "--dataset", "table:rare.csv", "--steps", 26, "--n_trials", 3, "--workers", 1).out
+    assert re.findall(r"^(\w) +[+-]\d", text, re.M) == ["a", "b", "d"]
+    assert "This leaves out c, whose test data has only one class" in " ".join(text.split())
+    reading, launch = (shlex.split(line) for line in text.splitlines() if line.startswith("    python"))
+    assert launch[3] == "launch" and text.splitlines()[-1] == f"    {shlex.join(launch)}"
+    assert reading[4] == launch[launch.index("--output_dir") + 1]
+    assert (
+        "auroc in percent, where higher is better. Selected by auroc"
+        in cli("collect_results", "--input_dir", "advise_output", *reading[5:]).out
+    )

@@ -13,11 +13,10 @@ import numpy as np
 import pytest
 import torch
 
-from domainbed_drm.algorithms import get_algorithm_class
-from domainbed_drm.core.search import default_hparams, random_hparams
+from domainbed_drm.core import registry
+from domainbed_drm.core.registry import dataset_class
 from domainbed_drm.core.seeding import plain
-from domainbed_drm.datasets import get_dataset_class
-from helpers import ROOT, SHAPE, minibatches
+from helpers import ROOT, SHAPE, minibatches, search_space
 
 STORED = ROOT / "tests/compat/domainbed_b93c22a.json"
 ALGORITHMS = ["ERM", "IRM", "CORAL", "MMD", "VREx", "GroupDRO", "Mixup", "DANN", "CDANN"]
@@ -32,7 +31,7 @@ def stored():
 
 def ten_updates(cls, name, dtype):
     changes = {"irm_penalty_anneal_iters": 5, "vrex_penalty_anneal_iters": 5, "grad_penalty": 0.1, "mlp_dropout": 0.1}
-    hparams = default_hparams(name, "ColoredMNIST") | changes | {"lr": 1e-4, "lr_g": 1e-4, "weight_decay": 1e-4}
+    hparams = search_space(name, "ColoredMNIST").values() | changes | {"lr": 1e-4, "lr_g": 1e-4, "weight_decay": 1e-4}
     torch.set_default_dtype(getattr(torch, dtype))
     try:
         torch.manual_seed(0)  # both draw their weights in the same order
@@ -72,7 +71,7 @@ def their_colored_mnist(clone, shared):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_ten_updates_give_domainbeds_losses(stored, name, dtype):
-    gap = largest_difference(ten_updates(get_algorithm_class(name), name, dtype), stored["losses"][dtype][name])
+    gap = largest_difference(ten_updates(registry.ALGORITHMS[name], name, dtype), stored["losses"][dtype][name])
     print(f"largest difference: {gap:.1e}")
     assert gap < TOLERANCES[dtype]
 
@@ -80,13 +79,13 @@ def test_ten_updates_give_domainbeds_losses(stored, name, dtype):
 @pytest.mark.parametrize("dataset", DATASETS)
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_draws_agree_but_for_the_two_defaults_of_2020(stored, name, dataset):
-    ours, theirs = random_hparams(name, dataset, 4), stored["draws"][f"{name} {dataset}"]
+    ours, theirs = search_space(name, dataset).values(4), stored["draws"][f"{name} {dataset}"]
     assert {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]} == {"resnet50_augmix", "freeze_bn"}
     assert {"lr", "batch_size", "weight_decay", "resnet_dropout"} < ours.keys() & theirs.keys()
 
 
 def test_a_seed_gives_domainbeds_colored_mnist(stored, shared):
-    cls = get_dataset_class("ColoredMNIST")
+    cls = dataset_class("ColoredMNIST")
     torch.manual_seed(3)
     ours = cls(str(shared / "data"), [0], {})
     assert digests((domain.to_input(domain.inputs), domain.labels) for domain in ours) == stored["colored_mnist"]

@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from domainbed_drm.compat import __main__ as command
-from domainbed_drm.core.search import random_hparams
-from helpers import MLP, ROOT, TINY, StopAt, finish, outcome, records, run_folders, spawn, train
+from helpers import MLP, ROOT, TINY, StopAt, finish, outcome, records, run_folders, search_space, spawn, train
 
 # Why each of the others fails on a CPU is in docs/domainbed.md.
 DO_NOT_RUN = {"TRM", "RDM", "Fishr"}
@@ -82,7 +81,9 @@ def test_our_algorithms_in_its_sweep(cli, clone, monkeypatch, launcher, algorith
     assert len(list(Path("out").glob("*/done"))) == 3
     record = records(run_folders()[0])[-1]
     assert "format_version" not in record
-    drawn = random_hparams(algorithm, "Debug28", clone("lib.misc").seed_hash(1, 0)) if launcher == "local" else None
+    drawn = (
+        search_space(algorithm, "Debug28").values(clone("lib.misc").seed_hash(1, 0)) if launcher == "local" else None
+    )
     assert record["hparams"]["mmd_gamma"] == drawn["mmd_gamma"] if drawn else record["hparams"]["logit_penalty"] < 0.1
     assert len(cli("collect_results", "--input_dir", "out", "--format", "csv").rows) == 8
 
@@ -125,7 +126,7 @@ assert hparams_registry.default_hparams("ERM", "ColoredDigits")["lr"] == 1e-3
 def test_a_borrowed_algorithm_has_its_own_space_and_our_defaults(clone, refused, caplog):
     theirs = clone("hparams_registry").random_hparams("ARM", "PACS", 4)
     assert (
-        random_hparams("domainbed:ARM", "PACS", 4).items()
+        search_space("domainbed:ARM", "PACS").values(4).items()
         >= (theirs | {"resnet50_augmix": False, "freeze_bn": True}).items()
     )
     assert "can't honour" in refused(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from domainbed_drm.core.files import read_text
+from domainbed_drm.core.store.files import read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])

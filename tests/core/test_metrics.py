@@ -7,12 +7,13 @@ import torch
 from sklearn import metrics as sk
 
 from domainbed_drm import InputError, Metric, load_model, load_results, register_dataset, register_metric
-from domainbed_drm.core.records import with_metrics_by_name
-from domainbed_drm.core.spec import RunSpec
-from domainbed_drm.datasets import MultipleDomainDataset, TensorDomain, get_dataset_class
-from domainbed_drm.training.data import open_data
-from domainbed_drm.training.scores import Evaluation, Scores
-from domainbed_drm.training.splits import Split
+from domainbed_drm.core.registry import dataset_class
+from domainbed_drm.core.spec.run_spec import RunSpec
+from domainbed_drm.core.store.records import with_metrics_by_name
+from domainbed_drm.datasets import MultipleDomainDataset, TensorDomain
+from domainbed_drm.training.batches.run_data import open_data
+from domainbed_drm.training.batches.splits import Split
+from domainbed_drm.training.evaluation.tally import Evaluation, Scores
 from helpers import make_images, records, train
 
 
@@ -34,6 +35,8 @@ def by_scikit_learn(logits, labels, groups):
     in_bin = [(low <= confidence) & (confidence < low + 1 / 15) for low in np.arange(15) / 15]
     gaps = [b.mean() * abs(sk.accuracy_score(y[b], predicted[b]) - confidence[b].mean()) for b in in_bin if b.any()]
     return {
+        "auroc": np.mean([sk.roc_auc_score(y == label, probabilities[:, label]) for label in present]),
+        "auprc": np.mean([sk.average_precision_score(y == label, probabilities[:, label]) for label in present]),
         "acc": sk.accuracy_score(y, predicted),
         "balanced_accuracy": sk.balanced_accuracy_score(y, predicted),
         "macro_f1": sk.f1_score(y, predicted, average="macro", labels=present),
@@ -64,6 +67,23 @@ def test_each_metric_agrees_with_scikit_learn_and_wilds_for_each_variant(seed):
         by_group = [Accuracy().compute(predicted[groups == g], labels[groups == g], False) for g in groups.unique()]
         worst = Accuracy().worst(torch.stack(by_group)).item()  # its own grouping needs torch_scatter
         assert ours["worst_group"] == pytest.approx(worst, abs=2e-6)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("sureness", [1, 1000])
+def test_the_areas_of_two_classes_agree_with_scikit_learn_despite_ties_and_certainty(seed, sureness):
+    torch.manual_seed(seed)
+    labels = (torch.rand(200) < 0.1).long()
+    scores = sureness * (torch.randn(200) + labels).round()
+    expected = sk.roc_auc_score(labels, scores), sk.average_precision_score(labels, scores)
+    for logits in (scores[:, None], torch.stack([torch.zeros(200), scores], dim=1)):
+        ours, _ = measured(logits, labels)
+        assert (ours["auroc"], ours["auprc"]) == pytest.approx(expected, abs=2e-6)
+
+
+def test_a_split_of_one_class_has_no_areas():
+    ours, _ = measured(torch.randn(5, 2), torch.ones(5).long())
+    assert np.isnan([ours["auroc"], ours["auprc"]]).all()
 
 
 def test_certain_single_and_broken_logits():
@@ -128,8 +148,8 @@ def test_a_manifests_groups_follow_its_images_and_leave_its_identity(form):
         lines = [",".join(own[0]), *(",".join(map(str, row.values())) for row in own)]
         Path(f"{name}.{form}").write_text("\n".join(lines if form == "csv" else map(json.dumps, own)))
     plain, with_groups = (f"manifest:{name}.{form}" for name in ("plain", "grouped"))
-    assert get_dataset_class(plain)("", [0], {})[1].sample_groups is None
-    assert get_dataset_class(with_groups)("", [0], {})[1].sample_groups.tolist() == ["0", "1", ""] * 2
+    assert dataset_class(plain)("", [0], {})[1].sample_groups is None
+    assert dataset_class(with_groups)("", [0], {})[1].sample_groups.tolist() == ["0", "1", ""] * 2
     assert RunSpec(dataset=plain).info.digest == RunSpec(dataset=with_groups).info.digest
 
 

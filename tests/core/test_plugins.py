@@ -11,7 +11,7 @@ from domainbed_drm import load_model, register_selector
 from domainbed_drm.algorithms import Selector
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.registry import ALGORITHMS, SELECTORS
-from helpers import MLP, ROOT, TINY, finish, outcome, records, run_folders, spawn, status_counts, train, weights
+from helpers import MLP, ROOT, TINY, outcome, records, run_folders, status_counts, train, weights
 
 BASELINE, SELECTOR = ROOT / "algorithms/spectral_decoupling.py", ROOT / "algorithms/confidence_selector.py"
 LAUNCHER = """
@@ -19,8 +19,8 @@ from domainbed_drm import register_launcher
 from domainbed_drm.sweep import JobEnd, Launcher
 from domainbed_drm.train import main
 
-@register_launcher("inline")
-class Inline(Launcher):
+@register_launcher("in_turn")
+class InTurn(Launcher):
     def run(self, jobs):
         for job in jobs:
             yield JobEnd(job, "it failed" if job.test_envs == (2,) or main(job.command[3:]) else "")
@@ -44,11 +44,9 @@ def test_the_examples_reach_the_workers_and_the_tables_need_none_of_them(cli, mo
     hashes = {records(folder)[0]["args"]["algorithm"]: records(folder)[0]["plugins"] for folder in run_folders()}
     assert "my method (v2).txt" in hashes["Decoupled"].keys() - hashes["DRM"].keys()
 
-    assert "different version" not in cli(*flags, "--steps", 101).err
     with open("recipes/my method (v2).txt", "a") as file:
-        file.write("# edited\n")
-    again = finish(spawn("domainbed_drm", *flags, "--steps", 101))
-    assert "3 finished runs used a different version of the plugin my method (v2).txt" in again.err
+        file.write("EDITED = True\n")
+    assert "3 runs of other code (algorithm:Decoupled)" in cli(*flags, "--steps", 101, expect=2).err
 
 
 def test_the_example_baseline_is_fit_and_listed(cli):
@@ -73,7 +71,7 @@ def test_a_launcher_from_a_module(cli):
         "--plugin",
         "my_launcher",
         "--command_launcher",
-        "inline",
+        "in_turn",
         expect=1,
     )
     assert "2 done, 1 failed" in result.err
@@ -86,7 +84,7 @@ def test_an_installed_package_needs_no_flag(cli):
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
     sys.path.append(str(Path("site").absolute()))
     cli("train", "--algorithm", "WorstDomain", "--dataset", "Debug28", "--steps", 1, "--hparams", MLP)
-    assert list(records("train_output")[0]["plugins"]) == ["worst_domain"]
+    assert list(records("train_output")[0]["plugins"]) == ["algorithm:WorstDomain", "worst_domain"]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +113,7 @@ def test_load_model_imports_no_plugin(cli):
         "--hparams",
         MLP,
     )
-    assert type(load_model("train_output")).__name__ == "Decoupled"
+    assert type(load_model("train_output").algorithm).__name__ == "Decoupled"
     ALGORITHMS.remove("Decoupled")
     with pytest.raises(InputError, match="needs the algorithm 'Decoupled'"):
         load_model("train_output")
@@ -153,7 +151,7 @@ QUEUE = """
 import json, time
 from dataclasses import dataclass
 from domainbed_drm import register_launcher
-from domainbed_drm.core.options import NAME, option
+from domainbed_drm.core.spec.options import NAME, option
 from domainbed_drm.sweep import Launcher, SweepOptions
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,9 @@ import torch
 from domainbed_drm import seed_hash
 from domainbed_drm.algorithms.alignment import coral_penalty, mmd_penalty
 from domainbed_drm.algorithms.invariance import irm_penalty
-from domainbed_drm.core.search import default_hparams, random_hparams
 from domainbed_drm.core.seeding import run_seed
-from domainbed_drm.training.splits import split_domain
+from domainbed_drm.training.batches.splits import split_domain
+from helpers import search_space
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def test_hyperparameter_draws(reference):
     assert len(reference["hparams"]) == 81
     for case in reference["hparams"]:
         names, seed = (case["algorithm"], case["dataset"]), seed_hash(case["hparams_seed"], case["trial_seed"])
-        ours = random_hparams(*names, seed) if case["hparams_seed"] else default_hparams(*names)
+        ours = search_space(*names).values(seed) if case["hparams_seed"] else search_space(*names).values()
         assert {name: ours[name] for name in case["hparams"]} == case["hparams"], case
         assert {type(value) for value in ours.values()} <= {bool, int, float, str}
 
@@ -81,5 +81,5 @@ def test_coral_penalty_and_its_gradient_follow_the_definition(width):
 
 
 def test_large_images_default_to_the_2020_setting():
-    hparams = default_hparams("ERM", "PACS")
+    hparams = search_space("ERM", "PACS").values()
     assert (hparams["resnet50_augmix"], hparams["freeze_bn"], hparams["resnet18"]) == (False, True, False)

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 from domainbed_drm import register_algorithm, register_dataset, register_selector
-from domainbed_drm.algorithms import ERM, get_algorithm_class
+from domainbed_drm.algorithms import ERM
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparam
-from domainbed_drm.core.registry import REGISTRIES
-from domainbed_drm.core.search import default_hparams, random_hparams, search_space
+from domainbed_drm.core.registry import ALGORITHMS, REGISTRIES
 from domainbed_drm.datasets import MultipleDomainDataset
+from helpers import search_space
 
 
 def test_every_built_in_loads():
@@ -33,7 +33,7 @@ def test_a_selector_needs_a_name():
 @pytest.mark.parametrize("typed", ["drm_coral", "DRM-Coral", "DRM+CORAL"])
 def test_an_unknown_name_gets_a_suggestion(typed):
     with pytest.raises(InputError, match="Did you mean DRM_CORAL"):
-        get_algorithm_class(typed)
+        ALGORITHMS[typed]
 
 
 def test_hyperparameters_are_inherited_and_move_no_other_draw():
@@ -45,10 +45,13 @@ def test_hyperparameters_are_inherited_and_move_no_other_draw():
     class Child(Parent):
         HPARAMS = {"fixed": Hparam("x")}
 
-    drawn = random_hparams("Child", "PACS", 5)
+    drawn = search_space("Child", "PACS").values(5)
     assert type(drawn["depth"]) is int
-    assert drawn == random_hparams("ERM", "PACS", 5) | {"depth": drawn["depth"], "fixed": "x"}
-    assert (default_hparams("Child", "PACS")["depth"], default_hparams("Child", "Debug28")["depth"]) == (2, 1)
+    assert drawn == search_space("ERM", "PACS").values(5) | {"depth": drawn["depth"], "fixed": "x"}
+    assert (search_space("Child", "PACS").values()["depth"], search_space("Child", "Debug28").values()["depth"]) == (
+        2,
+        1,
+    )
 
 
 def test_a_dataset_replaces_a_hyperparameter_and_keeps_its_check():
@@ -57,7 +60,7 @@ def test_a_dataset_replaces_a_hyperparameter_and_keeps_its_check():
         ENVIRONMENTS = ["a", "b"]
         HPARAMS = {"batch_size": Hparam(3)}
 
-    assert random_hparams("IRM", "Huge", 1)["batch_size"] == 3
+    assert search_space("IRM", "Huge").values(1)["batch_size"] == 3
     with pytest.raises(InputError, match="batch_size"):
         search_space("ERM", "Huge", {"batch_size": 0})
 

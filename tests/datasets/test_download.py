@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from domainbed_drm.core.catalogue import LAYOUTS
-from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.core.registry import dataset_class
 from domainbed_drm.datasets.download import transfer
 from domainbed_drm.datasets.download.sources import SOURCES, Remote, Source, hub_files
 from helpers import make_camelyon, make_images
@@ -63,7 +63,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     for name in SOURCES:
         monkeypatch.setitem(SOURCES, name, [])
-    monkeypatch.setattr(transfer, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(transfer, "BACKOFF", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.troubles, server.requests, server.paths = {}, [], [], []
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -205,7 +205,7 @@ def test_domain_net_keeps_only_listed_images(cli):
 def test_a_wilds_bundle(cli):
     make_camelyon("bundle")
     cli(*DOWNLOAD, "WILDSCamelyon", "--from", packed("bundle", "gztar"))
-    assert len(get_dataset_class("WILDSCamelyon")("data", [0], {})) == 5
+    assert len(dataset_class("WILDSCamelyon")("data", [0], {})) == 5
 
 
 @pytest.mark.parametrize("entry", ["../escaped", "/tmp/escaped", "a/../../escaped", "..\\escaped", "link", "bomb"])
@@ -224,6 +224,25 @@ def test_unsafe_archives_are_refused(refused, entry):
     assert sorted(map(str, Path().rglob("*"))) == ["data", "own.tar", "own.zip"]
 
 
+def test_backslashes_in_a_zip_and_hard_links_in_a_tar(cli, archive):
+    with zipfile.ZipFile("windows.zip", "w") as windows:
+        for name, content in contents("source").items():
+            windows.writestr(name.replace("/", "\\"), content)
+    cli(*DOWNLOAD, "PACS", "--from", "windows.zip")
+    assert is_in_place()
+    shutil.rmtree("data")
+    os.link("source/kfold/photo/cat/0.png", "source/kfold/photo/cat/twin.png")
+    cli(*DOWNLOAD, "PACS", "--from", packed("source", "gztar"))
+    assert is_in_place()
+
+
+def test_a_server_that_cannot_resume_is_asked_for_the_whole_file(cli, server, archive):
+    offer(server, "PACS", "/pacs.zip", archive)
+    server.troubles += [70_000, "416"]
+    cli(*DOWNLOAD, "PACS")
+    assert is_in_place() and [bool(asked) for asked in server.requests] == [False, True, False]
+
+
 def test_the_wrong_archive_and_a_folder_in_the_way(refused, archive):
     assert "all of VLCS's domains" in refused(*DOWNLOAD, "VLCS", "--from", "source.zip")
     make_images("data/PACS")
@@ -235,9 +254,9 @@ def test_drives_stalls_and_cuts_are_retried_as_long_as_bytes_arrive(server, monk
     monkeypatch.setattr(transfer, "DRIVE_HOST", "127.0.0.1")  # the real gdown, which takes it for a plain server
     monkeypatch.setattr(transfer, "_TIMEOUT", (5, 0.3))
     server.files["/uc"] = body = random.Random(0).randbytes(4_000_000)
-    server.troubles += [STALL, *[600_000] * 10]
+    server.troubles += [STALL, *[600_000] * 4]
     assert transfer.fetch(Remote(f"{server.url}/uc?id=x"), Path("work")).read_bytes() == body
-    assert len(set(server.requests)) > transfer.ATTEMPTS + 1
+    assert not server.troubles and len(server.requests) > transfer.RETRIES + 2
 
 
 def test_a_link_to_drive_keeps_its_resource_key(server, monkeypatch):

@@ -13,8 +13,8 @@ from torchvision.datasets import ImageFolder
 
 from domainbed_drm.core.catalogue import LAYOUTS
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.datasets import get_dataset_class
-from domainbed_drm.training.loader import Loader
+from domainbed_drm.core.registry import dataset_class
+from domainbed_drm.training.batches.loader import Loader
 from helpers import children, in_pieces, make_images, outcome, records, train
 
 TO_INPUT = [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
@@ -27,7 +27,7 @@ PACS = {
 
 
 def load(name, test_envs=(0,), **hparams):
-    return get_dataset_class(name)("data", test_envs, hparams)
+    return dataset_class(name)("data", test_envs, hparams)
 
 
 def test_order_labels_and_transforms_are_torchvisions(pacs):

@@ -66,26 +66,27 @@ def test_a_manifest_as_people_save_it_lists_its_folder(rows, name):
     ("text", "cause"),
     [
         ("", "empty"),
-        ("file,label,domain\n", "line 1: the column 'path' is missing; found file, label, domain. Name them"),
-        ("path,label,Label,domain\n", "'label' is given twice"),
+        ("file,label,domain\n", "the column 'path' is missing; found file, label, domain. Name them"),
+        ("path,label,label,domain\n", "'label' is given twice"),
         (f"{HEADER}\n", "no domain"),
         (f"{HEADER}\n\nnowhere.png,cat,a", "line 3: the image .*nowhere.png doesn't exist"),
-        (f"{HEADER}\nx.png,,a", "line 2 has no label"),
+        (f'{HEADER}\nx.png,"cat\nbig",a', "line 2 has a line break inside its label"),
         (f"{HEADER}\nx.png,cat,big,a", "line 2 has more cells"),
         (f'{HEADER}\nx.png,cat,"a\ny.png,dog,b', "quotation mark"),
         (f"{HEADER}\nx.png,cat,a\ny.png,dog,a", "only one domain"),
-        (f"{HEADER}\nx.png,cat,a\ny.png,Cat,b", "'Cat' and 'cat' .* differ only in letter case"),
-        ('[{"path": "x.png", "label": "cat"}]', "entry 1: the column 'domain' is missing"),
+        (f"{HEADER}\nx.png,cat,a\ny.png,Cat,b", "'Cat' and 'cat' differ only in letter case"),
+        ('[{"path": "x.png", "label": "cat"}]', "the column 'domain' is missing"),
         ('{"path": "x.png", "label": 1, "domain": "a"}\n{"path": ', "line 2"),
     ],
 )
 def test_faulty_manifests(text, cause):
     for name in ("x.png", "y.png"):
         noise_image(0).save(name)
-    Path("list.txt").write_text(text)
+    file = "list.txt" if text[:1] not in ("[", "{") else "list.json"
+    Path(file).write_text(text)
     with pytest.raises(InputError, match=cause) as raised:
-        open_own("manifest:list.txt")
-    assert "list.txt" in str(raised.value)
+        open_own(f"manifest:{file}")
+    assert file in str(raised.value)
 
 
 def test_a_folder_as_people_keep_it_lists_as_a_clean_one(rows):
@@ -121,7 +122,7 @@ def test_a_class_that_a_domain_lacks_shifts_no_label(caplog):
         (lambda: Path("data/b/cat/9.png").symlink_to("gone"), "data/b/cat/9.png"),
         (lambda: Path("data/c").symlink_to("unmounted"), "data/c is a link"),
         (lambda: Image.new("1", (9000, 9000)).save("data/b/cat/1.png"), "1.png is larger than the limit"),
-        (lambda: shutil.rmtree("data/b/cat"), "'out' split of domain 'b'"),
+        (lambda: shutil.rmtree("data/b/cat"), "too small to split with --holdout_fraction 0.2: 'b' (3 samples)"),
     ],
 )
 def test_folder_mistakes_surface_before_training(refused, spoil, cause):

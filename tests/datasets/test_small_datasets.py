@@ -6,13 +6,13 @@ import pytest
 import torch
 from torchvision.transforms import functional as F
 
-from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.core.registry import dataset_class
 from domainbed_drm.datasets.mnist import MNIST_FILES, deal, read_mnist
 
 
 def load(name, root=None, seed=0):
     torch.manual_seed(seed)
-    return get_dataset_class(name)(root and str(root), [0], {})
+    return dataset_class(name)(root and str(root), [0], {})
 
 
 def colour_agreement(domain):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from domainbed_drm.core.catalogue import CATALOGUE
-from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.core.registry import dataset_class
 from domainbed_drm.datasets.wilds import _fmow, without_version_check
 from helpers import make_camelyon, noise_image, records, train
 
@@ -35,7 +35,7 @@ def fmow():
 
 def test_camelyon():
     make_camelyon("data/camelyon17_v1.0")
-    dataset = get_dataset_class("WILDSCamelyon")("data", [0], {})
+    dataset = dataset_class("WILDSCamelyon")("data", [0], {})
     assert [domain.targets.tolist() for domain in dataset] == [[0, 1, 0, 1, 0]] * 5
     assert dataset[3].files.paths[1].endswith("patches/patient_003_node_0/patch_patient_003_node_0_x_1_y_0.png")
     assert dataset[3].sample_groups.tolist() == [3] * 5  # its slide
@@ -45,7 +45,7 @@ def test_camelyon():
 
 
 def test_fmow(fmow):
-    dataset = get_dataset_class("WILDSFMoW")("data", [2], {"image_size": 16})
+    dataset = dataset_class("WILDSFMoW")("data", [2], {"image_size": 16})
     assert (len(dataset), dataset.num_classes, dataset[2].targets.tolist()) == (6, 62, [61, 0, 61, 0, 61])
     assert np.array_equal(dataset[2].read_stored(0)[0].transpose(1, 2, 0), noise_image(8).resize((16, 16), 2))
     train("run", dataset="WILDSFMoW", data_dir="data", hparams=QUICK, steps=1)
@@ -58,7 +58,7 @@ def test_fmows_official_metric_is_that_of_wilds(fmow):
     regions = theirs.metadata_map["region"]
     counted = [regions[domain] for domain in CATALOGUE["WILDSFMoW"].official.worst_of]
     assert set(regions) - set(counted) == {"Other"} and len(counted) == 5
-    for number, domain in enumerate(get_dataset_class("WILDSFMoW")("data", [2], {})):
+    for number, domain in enumerate(dataset_class("WILDSFMoW")("data", [2], {})):
         assert set(domain.sample_groups) == {number}
 
 

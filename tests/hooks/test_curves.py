@@ -1,11 +1,15 @@
 import json
+import os
 import shutil
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
-from domainbed_drm.core.identity import run_id
+from domainbed_drm import Hook, register_hook
+from domainbed_drm.core.spec.identity import run_id
 from helpers import TINY, StopAt, outcome, records, train
 
 
@@ -37,19 +41,69 @@ def test_tensorboard_shows_one_curve_and_changes_no_id():
     assert run_id(records("plain")[0]["args"]) == run_id(written[0]["args"])
 
 
-def test_wandb_goes_on_under_one_id(monkeypatch, tmp_path):
+class RefusesEveryKey(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.send_error(401)
+
+
+@pytest.fixture
+def wandb(monkeypatch, tmp_path):
+    """Offline, without a key, and with a server of our own in place of the service."""
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
     for name in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    import wandb
+    with HTTPServer(("127.0.0.1", 0), RefusesEveryKey) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        import wandb
 
+        yield wandb
+        wandb.teardown()
+        server.shutdown()
+
+
+@pytest.mark.parametrize("key", [None, "0" * 40])
+def test_a_missing_or_wrong_key_is_found_before_any_job(wandb, key, refused, monkeypatch):
+    monkeypatch.delenv("WANDB_MODE")
+    if key:
+        monkeypatch.setenv("WANDB_API_KEY", key)
+    message = refused("sweep", "launch", *TINY, "--algorithms", "ERM", "--hooks", "wandb")
+    assert "wandb login" in message and ("no API key" in message) != bool(key)
+    assert not Path("out").exists() and "WANDB_SERVICE" not in os.environ
+
+
+def test_wandb_is_told_that_a_run_crashed(wandb):
+    @register_hook("crash")
+    class Crash(Hook):
+        def after_step(self, run):
+            assert run.step < 3
+
+    with pytest.raises(AssertionError):
+        train("run", hooks=("wandb", "crash"))
+    wandb.teardown()
+    assert exit_codes() == [1]
+
+
+def exit_codes():
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    files = Path("run/wandb").glob("offline-run-*/*.wandb")
+    entries = [Record.FromString(payload) for file in files for payload in payloads(file.read_bytes())]
+    return sorted(entry.exit.exit_code for entry in entries if entry.HasField("exit"))
+
+
+def test_wandb_goes_on_under_one_id(wandb):
     written = interrupted_and_killed("wandb")
     wandb.teardown()
     files = list(Path("run/wandb").glob("offline-run-*/*.wandb"))
     assert {file.stem for file in files} == {"run-" + json.loads(Path("run/wandb.json").read_text())["id"]}
     logged = {row["_step"]: row["loss"] for file in files for row in history(file)}
     assert logged == {record["step"]: record["loss"] for record in written}
+    assert exit_codes() == [0, 0, 255]
 
 
 def history(file):

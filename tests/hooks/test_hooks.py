@@ -10,10 +10,10 @@ from torch import nn
 
 from domainbed_drm import Hook, InputError, load_model, register_algorithm, register_hook
 from domainbed_drm.algorithms import ERM
-from domainbed_drm.core.records import with_metrics_by_name
-from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.core.registry import dataset_class
+from domainbed_drm.core.store.records import with_metrics_by_name
 from domainbed_drm.testing import Unfit, check_hook
-from domainbed_drm.training.splits import split_domain
+from domainbed_drm.training.batches.splits import split_domain
 from helpers import ROOT, StopAt, in_pieces, outcome, records, same_tensors, train, weights
 
 DIGITS = {"dataset": "ColoredDigits", "steps": 12, "checkpoint_freq": 4}
@@ -40,7 +40,7 @@ def test_sma_is_the_mean_of_the_weights_and_statistics_since_its_start():
         torch.testing.assert_close(weights("run", "model+sma.pkl")[name], torch.stack([w[name] for w in live]).mean(0))
 
     torch.manual_seed(0)
-    domain, rows = get_dataset_class("ColoredDigits")(None, [0], {})[0], split_domain(5391, 0, 0, 0.2, True)["in"]
+    domain, rows = dataset_class("ColoredDigits")(None, [0], {})[0], split_domain(5391, 0, 0, 0.2, True)["in"]
     correct = (
         load_model("run/model+sma.pkl").predict(domain.to_input(domain.inputs[rows])).argmax(1) == domain.labels[rows]
     )
@@ -97,9 +97,9 @@ def test_what_a_hook_sees():
 
     train("run", hooks=("watcher",), steps=3)
     assert [item[:2] if isinstance(item, tuple) else item["step"] for item in seen] == [(1, 3), 0, (2, 3), (3, 3), 2]
-    assert json.loads(json.dumps(seen[-1])) == records("run")[-1]
+    assert json.loads(json.dumps(seen[-1]), parse_constant=lambda _: None) == records("run")[-1]
     torch.manual_seed(0)
-    dataset, model, losses = get_dataset_class("Debug28")(None, [0], {}), load_model("run"), []
+    dataset, model, losses = dataset_class("Debug28")(None, [0], {}), load_model("run/model.pkl"), []
     for source in (1, 2):
         rows = split_domain(16, source, 0, 0.2, False)["out"]
         losses.append(F.cross_entropy(model.predict(dataset[source].inputs[rows]), dataset[source].labels[rows]).item())
@@ -109,7 +109,7 @@ def test_what_a_hook_sees():
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda run: run.step % 4 == 0 and run.algorithm.classifier.bias.data.add_(1).any(),
+        lambda run: run.step == 25 and run.algorithm.classifier.bias.data.add_(1).any(),
         lambda run: run.step == 24 and run.algorithm.featurizer.requires_grad_(False),
         lambda run: run.algorithm.optimizer.state.clear(),
         lambda run: run.step == 22 and run.algorithm.classifier.bias.detach().add_(1),
@@ -120,6 +120,15 @@ def test_a_hook_that_edits_the_algorithm_is_stopped(edit):
     register_hook("editor")(type("Editor", (Hook,), {"after_step": lambda self, run: edit(run)}))
     with pytest.raises(InputError, match="the hook editor changed the algorithm's"):
         train("run", hooks=("editor",), steps=27, checkpoint_freq=100)
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda own: setattr(own, "scale", 0.0), lambda own: own.classifier.weight.data.neg_()]
+)
+def test_an_edit_between_two_records_is_stopped(edit):
+    register_hook("once")(type("Once", (Hook,), {"after_step": lambda _, run: run.step == 5 and edit(run.algorithm)}))
+    with pytest.raises(InputError, match="the hook once changed the algorithm's"):
+        train("run", hooks=("once",), steps=9, checkpoint_freq=100)
 
 
 def test_a_model_may_come_late_and_be_anything_that_predicts(cli):
@@ -152,6 +161,7 @@ def test_a_model_needs_a_name_of_its_own(name, cause):
         train("run", algorithm="DRM", hooks=("clash",))
 
 
+@pytest.mark.slow
 def test_the_built_in_and_the_example_are_fit(cli):
     flags = ["--plugin", ROOT / "algorithms/ema_hook.py"]
     assert cli("check", "hook", "sma", "ema", *flags).out.count("  ok  ") == 10
@@ -159,10 +169,10 @@ def test_the_built_in_and_the_example_are_fit(cli):
 
 
 class Counts(Hook):
-    count = 0
+    seen = ()
 
     def after_step(self, run):
-        self.count += 1
+        self.seen += (run.step,)
 
 
 class Shrinks(Hook):
@@ -187,6 +197,7 @@ def test_each_check_catches_its_fault(cls, check):
         check_hook(cls)
 
 
+@pytest.mark.usefixtures("few_digits")
 def test_a_copy_is_apart_from_the_live_model_even_through_a_lambda():
     @register_algorithm
     class Indirect(ERM):
@@ -227,11 +238,11 @@ def test_a_stop_within_an_evaluation_repeats_nothing_and_a_list_may_grow(caplog)
     assert Path("pieces/out.txt").read_text().count("Resuming") >= 3 and not caplog.text
 
 
-def test_a_resume_that_loses_a_hooks_state_says_so(caplog):
+def test_a_run_whose_checkpoint_lacks_a_hooks_state_starts_again(caplog):
     register_hook("counts")(Counts)
     train("run", StopAt(9), hooks=("counts",))
     train("run", hooks=("counts",))
-    assert "resumes without its counts.count" in caplog.text
+    assert "lacks counts.seen" in caplog.text and "Resuming" not in Path("run/out.txt").read_text()
 
 
 def test_copies_that_are_made_in_mid_run_resume(caplog):

@@ -15,13 +15,13 @@ from huggingface_hub import hf_hub_download
 
 from domainbed_drm import load_model
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.core.identity import run_id
-from domainbed_drm.core.spec import RunSpec
-from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.core.registry import dataset_class
+from domainbed_drm.core.spec.identity import run_id
+from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.networks import Featurizer
 from domainbed_drm.networks.backbone import Backbone
-from domainbed_drm.training.cache import CachedArray
-from domainbed_drm.training.splits import split_domain
+from domainbed_drm.training.batches.array_cache import CachedArray
+from domainbed_drm.training.batches.splits import split_domain
 from helpers import noise_image, outcome, records, train
 
 SMALL = (3, 64, 64)
@@ -82,7 +82,7 @@ def test_a_weights_file_enters_the_id_by_its_content():
 
 def test_a_vit_with_its_own_normalization_at_another_size(pacs):
     hparams = {"backbone": "timm/vit_tiny_patch16_224.augreg_in21k", "backbone_weights": "random", "image_size": 64}
-    x, _ = get_dataset_class("PACS")("data", [3], hparams)[3][0]
+    x, _ = dataset_class("PACS")("data", [3], hparams)[3][0]
     assert x.max() == 1  # white, under a mean and a deviation of 0.5
     assert Featurizer(SMALL, hparams)(x[None]).shape == (1, 192)
 
@@ -169,7 +169,7 @@ def test_predict_repeats_the_runs_own_scores_under_any_selector(cli, refused, fr
         weights = np.array([list(row.values())[3:] for row in rows], dtype=float)
         assert weights.sum(1) == pytest.approx(1, abs=1e-5)
         assert len(np.unique(weights, axis=0)) == 1 if flags else set(weights.ravel()) == {0, 1}
-    p = np.array([float(row["confidence"]) for row in cli("predict", "--model", "run", *test_split).rows])
+    p = np.array([float(row["confidence"]) for row in cli("predict", "--model", "run/model.pkl", *test_split).rows])
     assert np.mean(-p * np.log(p) - (1 - p) * np.log1p(1e-9 - p)) == pytest.approx(
         last["diagnostics"]["entropy"]["env0_in"], abs=1e-3
     )
@@ -188,3 +188,11 @@ def test_predict_with_a_model_of_digits(cli, refused):
     assert (list(row), row["path"]) == (["path", "class", "confidence"], "'=1.png")
     assert "has no selector" in refused("predict", "--model", "run", "--gamma", 1, "=1.png")
     assert "not a whole torch file" in refused("predict", "--model", "=1.png", "=1.png")
+
+
+def test_the_length_of_frozen_features_doesnt_matter():
+    x, hparams = torch.randn(4, 384), {"backbone": "timm/resnet18", "freeze_backbone": True}
+    neck, unscaled = Featurizer((384,), hparams), Featurizer((384,), hparams | {"scale_features": False})
+    unscaled.load_state_dict(neck.state_dict())
+    assert torch.allclose(neck(48 * x), unscaled(x / x.norm(dim=1, keepdim=True)), atol=1e-6)
+    assert not torch.allclose(unscaled(48 * x), unscaled(x))

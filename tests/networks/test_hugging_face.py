@@ -130,7 +130,10 @@ def test_a_registered_backbone_takes_weights_and_its_own_normalization():
     assert torch.equal(Featurizer((3, 28, 28), hparams)(x), original(x))
     assert Backbone.of(hparams).normalization() == ((0, 0, 0), (1, 1, 1))
     train("run", hparams=hparams | {"freeze_backbone": True})
-    assert list(records("run")[0]["plugins"]) == ["mine"] and load_model("run/model.pkl").predict(x).shape == (2, 2)
+    assert list(records("run")[0]["plugins"]) == ["backbone:mine"] and load_model("run/model.pkl").predict(x).shape == (
+        2,
+        2,
+    )
 
     register_backbone("maps")(type("Maps", (nn.Identity,), {}))
     with pytest.raises(InputError, match=r"must give \(samples, features\), and gives \(1, 3, 28, 28\)"):

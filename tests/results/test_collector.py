@@ -179,8 +179,8 @@ def test_several_folders_count_a_run_once(cli):
 
 
 def test_a_later_format_is_refused(refused):
-    write_run([0], [(0.9, 0.1)], extra={"format_version": 3})
-    assert "format version 3" in refused("collect_results", "--input_dir", "sweep")
+    write_run([0], [(0.9, 0.1)], extra={"format_version": 4})
+    assert "format version 4" in refused("collect_results", "--input_dir", "sweep")
 
 
 def test_single_source_runs_give_source_by_target(cli):

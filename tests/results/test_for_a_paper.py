@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from browser import in_a_browser
-from domainbed_drm.results.experiments import group_runs
-from domainbed_drm.results.findings import findings_on
-from domainbed_drm.results.loading import load_runs
-from domainbed_drm.results.report import Request
-from helpers import TINY, make_images, unavailable
+from domainbed_drm.results.reading.loading import load_runs
+from domainbed_drm.results.report.findings import findings_on
+from domainbed_drm.results.selection.grouping import group_runs
+from domainbed_drm.results.selection.request import Request
+from helpers import INLINE, TINY, make_images, unavailable
 from made_up_runs import write_run
 
 COLLECT = ["collect_results", "--input_dir", "sweep"]
@@ -84,8 +84,12 @@ def test_quoted_rows_are_chosen_like_any_other(cli):
     assert re.findall(r"^(.*?)  +\d+\.\d", text, re.M) == ["ERM", "Theirs"]
 
 
+def summary(cli):
+    return cli(*USUAL, "--table", "summary").out
+
+
 def test_the_summary_names_a_winner_in_each_group(cli):
-    assert re.search(r"ERM does best, with 46.0; .* DRM \(pem-batch\) does best", cli(*USUAL, "--table", "summary").out)
+    assert re.search(r"ERM does best, with an average accuracy of 46.0. .* DRM \(pem-batch\) has", summary(cli))
 
 
 def findings(**request):
@@ -93,11 +97,12 @@ def findings(**request):
     return findings_on(experiments, "training_domain", Request(**request))
 
 
-def test_findings_rest_on_the_trials_that_all_rows_share():
+def test_the_verdict_rests_on_the_trials_that_all_rows_share(cli):
     for domain in range(3):
         write_run([domain], [(0.9, 1.0)], algorithm="IRM", trial_seed=3)  # which would put IRM ahead, at 55
     found = findings()
     assert "ERM does best" in found.sentences[0] and any("the 3 trials that every row" in c for c in found.caveats)
+    assert re.search("ERM does best.* the 3 trials that every row", summary(cli))
 
 
 def test_findings_call_a_tie_a_tie_and_pair_rows_as_compare_does(cli, refused):
@@ -112,6 +117,7 @@ def test_findings_call_a_tie_a_tie_and_pair_rows_as_compare_does(cli, refused):
         )
     plain, transductive = findings(baseline="DRM").sentences
     assert "Other ties with ERM" in plain and "5.0 points better than DRM (pem-batch)" in transductive
+    assert "Other ties with ERM" in summary(cli)
     assert "from DRM (pem-batch) *," in findings(baseline="DRM", baseline_variant="pem-batch").caption
     assert "no runs of DRN" in refused(*USUAL, "--baseline", "DRN", "--report", "report.html")
 
@@ -145,14 +151,14 @@ def test_the_report_opens_with_the_winner_of_the_chosen_rule_and_metric(cli):
     assert "IRM does best, with an average nll of 1.000" in nll[0]
 
 
-def test_reports_and_packs_name_no_local_path(cli, here):
+def test_reports_and_packs_name_no_local_path(cli):
     home = Path("home/a-user").absolute()
     make_images(home / "photos", count=5)
     (home / "mine.py").write_text("")
     flags = ["--datasets", f"folder:{home}/photos", "--plugin", home / "mine.py"]
     flags += ["--output_dir", home / "out", "--data_dir", home, "--cache_dir", "cache"]
     flags += ["--hparams", json.dumps({"backbone": "mlp", "image_size": 16}), "--algorithms", "ERM"]
-    cli("sweep", "launch", *TINY[2:], *here, *flags)
+    cli("sweep", "launch", *TINY[2:], *INLINE, *flags)
     (next((home / "out").glob("*/done"))).unlink()  # so that a warning names it
     assert "a-user" in next((home / "out").glob("*/results.jsonl")).read_text()
     flags = ["collect_results", "--selection", "oracle", "--input_dir"]

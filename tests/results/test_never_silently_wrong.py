@@ -15,9 +15,9 @@ import torch
 
 import domainbed_drm as dg
 from domainbed_drm.algorithms import ERM
-from domainbed_drm.results.fonts import fonts_for
-from domainbed_drm.results.plotting import Drawing, panels
-from helpers import TINY, make_images, noise_image, outcome, run_folders, train, unavailable
+from domainbed_drm.results.figures.fonts import fonts_for
+from domainbed_drm.results.figures.plotting import Drawing, panels
+from helpers import INLINE, TINY, make_images, noise_image, outcome, run_folders, train, unavailable
 from made_up_runs import write_run
 
 
@@ -26,8 +26,8 @@ def collected(cli, *flags, inputs=("sweep",)):
 
 
 @pytest.mark.parametrize("kept", [slice(0, 2), slice(1, 3), slice(0, 0)])
-def test_a_finished_run_that_has_lost_records_is_named_and_runs_again(cli, here, kept):
-    launch = ["sweep", "launch", *TINY, *here, "--algorithms", "ERM", "--steps", 3, "--checkpoint_freq", 1]
+def test_a_finished_run_that_has_lost_records_is_named_and_runs_again(cli, kept):
+    launch = ["sweep", "launch", *TINY, *INLINE, "--algorithms", "ERM", "--steps", 3, "--checkpoint_freq", 1]
     cli(*launch)
     folder = run_folders()[0]
     whole, file = outcome(folder), folder / "results.jsonl"
@@ -145,8 +145,8 @@ ON_PACS = ["--datasets", "PACS", "--algorithms", "ERM", "--test_envs", 0, "--hol
 ON_PACS += ["--hparams", '{"backbone": "mlp", "image_size": 28, "batch_size": 2}']
 
 
-def test_a_run_is_tied_to_the_content_of_its_data(cli, refused, here, pacs):
-    launch = ["sweep", "launch", *TINY[2:], *here, *ON_PACS, "--data_dir"]
+def test_a_run_is_tied_to_the_content_of_its_data(cli, refused, pacs):
+    launch = ["sweep", "launch", *TINY[2:], *INLINE, *ON_PACS, "--data_dir"]
     table = cli(*launch, "data").out
     assert "Dataset: PACS (not the published copy)" in table and "6 images in photo (published: 1,670)" in table
     assert "1 done" in cli(*launch, shutil.copytree("data", "moved")).err

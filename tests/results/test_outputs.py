@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from browser import in_a_browser
-from domainbed_drm.results.experiments import group_runs
 from domainbed_drm.results.figures import draw_figures
-from domainbed_drm.results.loading import load_runs
+from domainbed_drm.results.reading.loading import load_runs
+from domainbed_drm.results.selection.grouping import group_runs
 from domainbed_drm.results.tables import TABLES
 from helpers import unavailable
 from made_up_runs import write_run
@@ -75,7 +75,7 @@ def test_what_is_not_a_whole_pack_is_refused(cli, refused, sweep):
         (whole[:-20], "damaged"),
         (b"", "neither a folder nor"),
         (b'{"step": 1}', "neither a folder nor"),
-        (lzma.compress(header.replace(b": 2", b": 3")), "format version 3"),
+        (lzma.compress(header.replace(b": 3", b": 4")), "format version 4"),
         (lzma.compress(header + b'{"records": [7]}\n'), "damaged"),
         (lzma.compress(header), "no records"),
     ]:
@@ -117,6 +117,7 @@ def test_figures_show_the_records_numbers_on_labelled_axes(sweep):
     assert len(drawings[-1].figure.legends[0].get_texts()) == 3  # a leading underscore hides none
 
 
+@pytest.mark.slow
 def test_a_pack_gives_the_figures_of_its_folder(cli, sweep):
     cli(*ORACLE, "sweep", "--pack", "pack", "--figures", "a")
     cli(*ORACLE, "pack", "--figures", "b")
@@ -176,4 +177,4 @@ def test_the_mixture_table(cli, sweep):
         (DOMAINS[1], DOMAINS[2], 2, 0.5),
     ]
     shown = " ".join(cli(*ORACLE, "sweep", "--table", "mixture").out.split())
-    assert "(mix) * +90% - -1.00 2.00 0.25 90.00" in shown
+    assert "(mix) * +90% - -1.00 2.00 0.25 90.0 " in shown

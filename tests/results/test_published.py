@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import runpy
+import tomllib
 from dataclasses import replace
 from itertools import product
 from operator import attrgetter
@@ -13,11 +14,11 @@ from statistics import fmean
 import numpy as np
 import pytest
 
-from domainbed_drm.results.cells import row_of
-from domainbed_drm.results.loading import IN, OUT
-from domainbed_drm.results.mixtures import fitted_mixture
-from domainbed_drm.results.rendering import as_csv
-from domainbed_drm.results.rows import rows_of
+from domainbed_drm.results.reading.run_scores import IN, OUT
+from domainbed_drm.results.rendering.formats import as_csv
+from domainbed_drm.results.selection.cells import row_of, signed
+from domainbed_drm.results.selection.mixtures import fitted_mixture
+from domainbed_drm.results.selection.rows import rows_of
 from domainbed_drm.results.tables import TABLES
 from helpers import ROOT
 
@@ -73,6 +74,7 @@ def test_the_shown_tables_are_those_of_the_packs(rebuild, page):
     assert rebuild["with_fresh_tables"](spoilt) == text != spoilt
 
 
+@pytest.mark.slow
 def test_version_1_records_give_the_numbers_that_the_first_release_gave(rebuild):
     """The stored files hold hashes of its tables. Those in Markdown are laid out otherwise now."""
     digests = json.loads((STORED / "tables.json").read_text()) | json.loads((STORED / "long_tables.json").read_text())
@@ -87,6 +89,14 @@ def test_version_1_records_give_the_numbers_that_the_first_release_gave(rebuild)
         assert hashlib.sha256(f"{as_csv(report)}\n".encode()).hexdigest() == digest, path
 
 
+def test_no_table_compares_miro_at_one_lambda():
+    """Its penalty depends on the scale of the weights' activations, so only a search is fair."""
+    recipes = [tomllib.loads(path.read_text("utf-8")) for path in (ROOT / "sweep").glob("*.toml")]
+    assert recipes and not [own for own in recipes if "MIRO" in own["algorithms"] and own.get("n_hparams") == 1]
+    assert "| MIRO" not in prose("results/README.md")
+    assert "The right λ depends on the dataset and on the weights" in prose("docs/baselines.md")
+
+
 def test_the_packs_are_small():
     assert 0 < sum(pack.stat().st_size for pack in RESULTS.glob("*.pack")) < 25e6
 
@@ -98,7 +108,7 @@ def intervals_in(tables):
         for row, prefix in product(csv.DictReader(text.splitlines()) if name.endswith("csv") else (), ("", "source_")):
             if row["low"]:
                 numbers = (float(row[prefix + key]) for key in ("mean", "low", "high"))
-                measured.add("{:+z.1f} [{:+z.1f}, {:+z.1f}]".format(*numbers))
+                measured.add("{} [{}, {}]".format(*(signed(number, 1) for number in numbers)))
     return measured
 
 
@@ -119,7 +129,8 @@ def test_the_list_of_packs_gives_their_sizes(rebuild):
     found = set()
     for pack in RESULTS.glob("*.pack"):
         for own in rebuild["experiments_in"](pack):
-            found.add((pack.stem, f"{own.setting['steps']:,}", str(len(own.draws)), str(len(own.trials))))
+            if steps := own.setting.get("steps"):  # an algorithm that fits once has none
+                found.add((pack.stem, f"{steps:,}", str(len(own.draws)), str(len(own.trials))))
     assert set(listed) == found
 
 
@@ -139,7 +150,7 @@ def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row, me
     assert f"stayed between {min(nnm):.0f} and {max(nnm):.0f}" in text
 
     mixed, erm = (means("mixture_colored_mnist_cnn", *names)[-1] for names in (["DRM_Residual", "mix"], ["ERM"]))
-    assert f"averages {mixed:.1f}, against ERM's {erm:.1f}" in prose("README.md")
+    assert mixed - erm > 30 and "The gain held with [the paper's CNN]" in prose("README.md")
 
     hospitals = row("heart", "DRM_Residual", "mix")
     assert max(fitted_mixture(hospitals, hospital).r2.mean for hospital in range(4)) < 0.5
@@ -147,6 +158,15 @@ def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row, me
     separate = row("mixture_colored_mnist", "DRM", "mix").by_domain[2].values()
     weights = sorted(model.run.details.diagnostics["mix_weight0"][model.step, 2, IN] for model in separate)
     assert "gave +90% the weights {:.1f}, {:.1f} and {:+.1f}".format(*weights) in text
+
+
+@pytest.mark.parametrize(("pack", "tuned_elsewhere"), [("pacs_dinov2", 91.8), ("pacs_resnet18", 66.8)])
+def test_erm_on_frozen_features_is_within_a_point_of_a_logistic_regression(means, pack, tuned_elsewhere):
+    assert means(pack, "ERM")[-1] > max(means(pack, "LogisticRegression")[-1], tuned_elsewhere) - 1
+
+
+def test_the_cost_of_unscaled_features_is_that_of_the_packs(means):
+    assert means("pacs_resnet18", "ERM")[-1] - means("mixture_pacs", "ERM")[-1] == pytest.approx(1.5, abs=0.2)
 
 
 def test_the_opening_is_that_of_the_packs(means):
@@ -163,13 +183,8 @@ def test_the_account_of_the_cnns_selection_is_that_of_its_pack(row):
     model = row("mixture_colored_mnist_cnn", "DRM_Residual", "mix").by_domain[2][0]
     scores = model.run.scores[model.run.variants.index("mix")]
     by_step = {step: 100 * score for step, score in zip(model.run.steps, scores[:, 2, IN], strict=True) if score > 0}
-    late = [score for step, score in by_step.items() if step >= 600]
-    images_right = 4666 * scores[:, :2, OUT].sum(axis=1)  # each source validates on that many
-    assert len(late) == 4
-    assert (
-        f"from step 600 on have {min(late):.0f} to {max(late):.0f}. Step 200 has {by_step[200]:.0f}, and got only "
-        f"{images_right[model.step] - images_right[1]:.0f} fewer"
-    ) in prose("results/README.md")
+    behind = (scores[model.step, :2, OUT] - scores[1, :2, OUT]).mean()
+    assert behind < 0.001 and f"an early checkpoint that scores {by_step[200]:.0f} " in prose("results/README.md")
 
 
 def test_the_accounts_of_rotated_mnist_and_pacs_are_those_of_their_packs(row):

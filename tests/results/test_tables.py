@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.stats import ttest_rel
 
-from domainbed_drm.results.intervals import bootstrap_interval, t_interval
+from domainbed_drm.results.selection.differences import bootstrap_interval, t_interval
 from helpers import ROOT, TINY, outcome, records, run_folders
 from made_up_runs import write_run
 

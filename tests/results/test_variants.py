@@ -5,8 +5,17 @@ from pathlib import Path
 
 import pytest
 
-from domainbed_drm.core.variant_reading import variants_of
-from helpers import records, train
+import domainbed_drm as dg
+from domainbed_drm.algorithms import ERM
+from domainbed_drm.algorithms.base import Prediction
+from domainbed_drm.core.registry import ADAPTERS, ALGORITHMS, HOOKS, SELECTORS
+from domainbed_drm.core.summaries import built_in_summary, summary_of
+from domainbed_drm.core.variants import variants_of
+from domainbed_drm.results.prose.glossary import meanings_in
+from domainbed_drm.results.reading.loading import load_runs
+from domainbed_drm.results.selection.grouping import group_runs
+from domainbed_drm.results.selection.rows import all_rows
+from helpers import ROOT, records, train
 from made_up_runs import write_run
 
 
@@ -54,6 +63,7 @@ def test_runs_with_and_without_add_ons_share_their_rows(cli):
     assert "--hooks sma --adapters t3a" in cli(*flags, "--table", "hparams").out
 
 
+@pytest.mark.usefixtures("few_digits")
 def test_eval_selected_gives_each_add_on_its_own_best_step(cli):
     options = {"dataset": "ColoredDigits", "steps": 25, "checkpoint_freq": 3, "hooks": ("sma",), "adapters": ("t3a",)}
     for mode in ("selected", "needed"):
@@ -61,3 +71,44 @@ def test_eval_selected_gives_each_add_on_its_own_best_step(cli):
     assert any("env0_in_acc" not in record["variants"]["t3a"] for record in records("selected"))
     narrow, usual = (cli("collect_results", "--input_dir", m, "--format", "csv").rows for m in ("selected", "needed"))
     assert narrow == usual and len(usual) == 6
+
+
+def meanings(folder):
+    experiments = group_runs(*load_runs([folder]), include_incomplete=False)
+    return meanings_in(all_rows(experiments, "training_domain"), with_algorithms=True)
+
+
+@pytest.mark.parametrize("registry", [ALGORITHMS, HOOKS, ADAPTERS, SELECTORS], ids=lambda registry: registry.kind)
+def test_every_built_in_is_described_by_its_docstring(registry):
+    for name in registry.builtins:
+        assert built_in_summary(registry, name) == summary_of(registry[name]) != ""
+
+
+def test_the_first_releases_records_have_every_name_explained():
+    found = meanings(ROOT / "tests/stored/1/every_algorithm.pack")
+    assert found.keys() >= {"ERM", "VREx", "DRM_Pooled", "uniform", "head0", "auto-batch", "csm-sample-g5"}
+    assert found["pem-batch"].startswith("Each group") and "entropy" in found["pem-batch"]
+
+
+def test_a_plugin_brings_its_own_description():
+    @dg.register_algorithm
+    class Mine(ERM):
+        """My own method.
+
+        Notes to myself.
+        """
+
+        def infer(self, x):
+            return Prediction(self.predict(x), {"twice": 2 * self.predict(x)})
+
+        def describe_variants(self):
+            return [dg.Variant("twice", summary="Surer.")]
+
+    @dg.register_adapter("idle")
+    class Idle(dg.Adapter):
+        """It changes nothing."""
+
+    train("run", algorithm="Mine", adapters=("idle",))
+    assert meanings("run") == {"Mine": "My own method.", "twice": "Surer.", "idle": "It changes nothing."}
+    train("plain")
+    assert "summaries" not in records("plain")[-1]

@@ -10,14 +10,15 @@ import torch
 import domainbed_drm as dg
 from domainbed_drm.algorithms import ERM
 from domainbed_drm.algorithms.drm.selectors import CentroidSelector, Selector
-from domainbed_drm.core import plugins
+from domainbed_drm.core.plugins import loading as plugins
 from domainbed_drm.core.registry import ADAPTERS
-from domainbed_drm.core.spec import RunSpec
-from domainbed_drm.sweep.evaluate import Evaluate
-from domainbed_drm.training.data import open_data
-from domainbed_drm.training.ensembles import restricted_members
-from helpers import ROOT, records, train, weights
+from domainbed_drm.core.spec.run_spec import RunSpec
+from domainbed_drm.sweep.finished.evaluate import Evaluate
+from domainbed_drm.training.batches.run_data import open_data
+from domainbed_drm.training.evaluation.ensembles import restricted_members
+from helpers import INLINE, ROOT, records, train, weights
 
+pytestmark = pytest.mark.usefixtures("few_digits")
 EVALUATE = ["sweep", "evaluate", "--output_dir", "out"]
 RUN = {"dataset": "ColoredDigits", "steps": 13, "checkpoint_freq": 4, "test_envs": (1,)}
 
@@ -54,10 +55,10 @@ def files():
     return {file: file.read_bytes() for file in Path("out").glob("[0-9]/*")}
 
 
-def test_an_adapter_gets_the_scores_that_training_would_have_given_the_selected_models(cli, here):
+def test_an_adapter_gets_the_scores_that_training_would_have_given_the_selected_models(cli):
     draws()
     before, untouched = cells(), files()
-    cli(*EVALUATE, *here, "--adapters", "t3a")
+    cli(*EVALUATE, *INLINE, "--adapters", "t3a")
     after = cells()
     assert files() == untouched and after.items() > before.items()
     for rule in ("training_domain", "oracle"):
@@ -68,21 +69,21 @@ def test_an_adapter_gets_the_scores_that_training_would_have_given_the_selected_
         (record,) = [record for record in records(rule) if record["step"] == step]
         assert after[rule, "t3a"] == 100 * record["variants"]["t3a"]["env1_in_acc"]
 
-    assert "About to run" not in cli(*EVALUATE, *here, "--adapters", "t3a").err
+    assert "About to run" not in cli(*EVALUATE, *INLINE, "--adapters", "t3a").err
     assert "The jobs of sweep evaluate" in cli("sweep", "status", "--output_dir", "out").out
     cli("collect_results", "--input_dir", "out", "--pack", "all.pack", "--report", "report.html", "--metric", "nll")
     assert cells("all.pack") == after and cells("all.pack", metric="ece").keys() == after.keys()
     for table in ("benchmark", "summary", "train_test", "compare", "hparams"):
         assert "ERM+t3a *" in cli("collect_results", "--input_dir", "all.pack", "--table", table).out
-    cli(*EVALUATE, *here, "--adapters", "t3a", "--hparams", '{"t3a_supports": 1}')
+    cli(*EVALUATE, *INLINE, "--adapters", "t3a", "--hparams", '{"t3a_supports": 1}')
     assert ("oracle", "t3a [t3a_supports=1]") in cells()
     values = dg.load_results("out").table("hparams", "oracle").query("variant == 't3a'").hparams.item()
     assert values["t3a_supports"] == record["chosen_by_validation"]["t3a"]["t3a_supports"]
 
 
-def test_ensembles_are_those_of_the_draws_best_models(cli, here):
+def test_ensembles_are_those_of_the_draws_best_models(cli):
     draws(shared_start=True, hooks=("sma",), hparams={"sma_start": 2})
-    cli(*EVALUATE, *here, "--ensembles", "eoa", "diwa", "diwa-restricted")
+    cli(*EVALUATE, *INLINE, "--ensembles", "eoa", "diwa", "diwa-restricted")
     found, (x, y) = cells(), split(1, "in", shared_start=True)
     for name, file in (("eoa", "model_best.pkl"), ("sma+eoa", "model_best+sma.pkl")):
         logits = sum(dg.load_model(f"out/{draw}/{file}").predict(x) for draw in range(3))
@@ -94,7 +95,7 @@ def test_ensembles_are_those_of_the_draws_best_models(cli, here):
 
     assert not [key for key in cells(select_by="nll") if key[1] not in ("", "sma")]
     cli("sweep", "trim", "--output_dir", "out", "--skip_confirmation")
-    assert "About to run" not in cli(*EVALUATE, *here, "--ensembles", "eoa").err and cells() == found
+    assert "About to run" not in cli(*EVALUATE, *INLINE, "--ensembles", "eoa").err and cells() == found
 
     # A further draw outdates them, even if it isn't selected.
     hparams = {"backbone": "mlp", "batch_size": 16, "sma_start": 2}
@@ -129,7 +130,7 @@ def test_runs_without_a_shared_start_are_not_averaged(refused):
     assert not Path("out/evaluations").exists()
 
 
-def test_new_selectors_and_metrics_match_those_of_a_run_that_had_them(cli, here, refused):
+def test_new_selectors_and_metrics_match_those_of_a_run_that_had_them(cli, refused):
     draws(1, algorithm="DRM", hooks=("sma",))
 
     @dg.register_selector("city")
@@ -142,7 +143,7 @@ def test_new_selectors_and_metrics_match_those_of_a_run_that_had_them(cli, here,
         def compute(self, predictions):
             return predictions.probabilities.max(axis=1).mean()
 
-    cli(*EVALUATE, *here)
+    cli(*EVALUATE, *INLINE)
     train("fresh", **RUN, algorithm="DRM", hooks=("sma",), hparams={"backbone": "mlp", "batch_size": 16})
     for metric in ("accuracy", "confidence"):
         ours, theirs = (cells(source, metric=metric, selection="oracle") for source in ("out", "fresh"))
@@ -150,10 +151,10 @@ def test_new_selectors_and_metrics_match_those_of_a_run_that_had_them(cli, here,
         assert all(ours[key] == value for key, value in theirs.items() if not key[1].startswith("auto"))
 
     dg.register_selector("late")(type("Late", (Selector,), {"observe": lambda self, features: None}))
-    assert "only training again" in refused(*EVALUATE, *here)
+    assert "only training again" in refused(*EVALUATE, *INLINE)
 
 
-def test_trim_keeps_what_the_tables_select_and_evaluation_needs(cli, here, refused):
+def test_trim_keeps_what_the_tables_select_and_evaluation_needs(cli, refused):
     draws(4, save_model_every_checkpoint=True)
     before, everything = cells(), files()
     assert "--skip_confirmation" in cli("sweep", "trim", "--output_dir", "out", expect=2).err
@@ -164,7 +165,7 @@ def test_trim_keeps_what_the_tables_select_and_evaluation_needs(cli, here, refus
     kept = {(str(file.parent), torch.load(file)["step"]) for file in Path("out").glob("*/*.pkl")}
     assert kept == {winner(), winner("oracle")} and cells() == before
 
-    assert "weren't kept" not in cli(*EVALUATE, *here, "--adapters", "t3a").err
+    assert "weren't kept" not in cli(*EVALUATE, *INLINE, "--adapters", "t3a").err
     assert "They were trimmed" in refused(*EVALUATE, "--ensembles", "eoa")
 
 
@@ -177,7 +178,7 @@ def test_the_kept_model_scores_what_the_table_says():
     )
 
 
-def test_an_older_sweep_says_what_can_be_scored(cli, here, refused):
+def test_an_older_sweep_says_what_can_be_scored(cli, refused):
     draws(1, hparams={"lr": 0.05}, save_best_model=False)
     file = Path("out/0/results.jsonl")
     expected = cells(metric="macro_f1", selection="oracle")
@@ -185,20 +186,20 @@ def test_an_older_sweep_says_what_can_be_scored(cli, here, refused):
     file.write_text("".join(json.dumps(record) + "\n" for record in old))
     assert cells(metric="macro_f1") == {}
 
-    messages = cli(*EVALUATE, *here, "--adapters", "t3a").err
+    messages = cli(*EVALUATE, *INLINE, "--adapters", "t3a").err
     assert "Of the 1 model that training_domain selects, 1 weren't kept. It needs model_best.pkl" in messages
     assert cells(metric="macro_f1").items() > expected.items() and ("training_domain", "t3a") not in cells()
     assert "ERM+t3a (1)" in cli("collect_results", "--input_dir", "out", "--selection", "training_domain").out
     assert "nothing can be scored" in refused(*EVALUATE, "--adapters", "t3a", "--selection", "training_domain")
 
 
-def test_a_run_that_was_made_again_loses_its_evaluations(cli, here):
+def test_a_run_that_was_made_again_loses_its_evaluations(cli):
     draws(1)
-    cli(*EVALUATE, *here, "--adapters", "t3a")
+    cli(*EVALUATE, *INLINE, "--adapters", "t3a")
     file = Path("out/0/results.jsonl")
     file.write_text("".join(json.dumps(record | {"loss": 9.0}) + "\n" for record in records("out/0")))
     assert ("oracle", "t3a") not in cells()
-    cli(*EVALUATE, *here, "--adapters", "t3a")
+    cli(*EVALUATE, *INLINE, "--adapters", "t3a")
     assert ("oracle", "t3a") in cells()
 
 
@@ -216,7 +217,7 @@ def test_a_class_reaches_the_workers():
         def __init__(self, input_shape):
             super().__init__()
 
-    draws(1, hparams={"backbone": "flat"})
+    draws(1, dataset="Debug28", hparams={"backbone": "flat"})
 
     class Opposite(dg.Adapter):
         def predict(self, x):
@@ -226,40 +227,39 @@ def test_a_class_reaches_the_workers():
     assert found["mean"].sum() == pytest.approx(100) and list(found.variant) == ["", "Opposite"]
 
 
-def test_a_stopped_evaluation_goes_on(cli, here):
+def test_a_stopped_evaluation_goes_on(cli):
     draws(1, hparams={"lr": 0.05})
-    cli(*EVALUATE, *here, "--adapters", "t3a")
+    cli(*EVALUATE, *INLINE, "--adapters", "t3a")
     first, _ = Path("out/evaluations").glob("*/done")
     first.unlink()
     assert len(cells()) == 3
-    assert "About to run 1 job," in cli(*EVALUATE, *here, "--adapters", "t3a").err and len(cells()) == 4
+    assert "About to run 1 job," in cli(*EVALUATE, *INLINE, "--adapters", "t3a").err and len(cells()) == 4
 
 
-def test_the_guide_leads_to_a_row_and_an_edit_to_another(cli, here, monkeypatch):
-    page = (ROOT / "docs/try-a-test-time-method.md").read_text("utf-8")
+def test_the_guide_leads_to_a_row_and_an_edit_to_another(cli, monkeypatch):
+    page = (ROOT / "docs/hooks-and-adapters.md").read_text("utf-8")
     code, commands = (re.search(rf"```{kind}\n(.*?)```", page, re.S)[1] for kind in ("python", "sh"))
     assert len((code + commands).splitlines()) < 30
     Path("balanced.py").write_text(code)
     launch, check, evaluate, collect = (shlex.split(line) for line in commands.replace("\\\n", " ").splitlines())
-    cli("sweep", *launch[3:], *here, "--steps", 5, "--n_trials", 1, "--test_envs", 0)
+    cli("sweep", *launch[3:], *INLINE, "--steps", 5, "--n_trials", 1, "--test_envs", 0)
     cli(*check[3:])
-    assert re.search(r"^ERM\+balanced \* +\d", cli("sweep", *evaluate[3:], *here).out, re.M)
+    assert re.search(r"^ERM\+balanced \* +\d", cli("sweep", *evaluate[3:], *INLINE).out, re.M)
     assert "ERM+balanced" in cli("collect_results", *collect[3:]).out
 
     shutil.move("balanced.py", "edited.py")
-    Path("edited.py").write_text(code + "\n# edited")
+    Path("edited.py").write_text(code + "\nEDITED = True")
     ADAPTERS.remove("balanced")
     monkeypatch.setattr(plugins, "_loaded", {})
-    table = cli("sweep", *[word.replace("balanced.py", "edited.py") for word in evaluate[3:]], *here).out
+    table = cli("sweep", *[word.replace("balanced.py", "edited.py") for word in evaluate[3:]], *INLINE).out
     assert len(set(re.findall(r"ERM\+balanced \[version (\w+)\]", table))) == 2
 
 
-def test_changed_code_is_not_taken_for_an_adapters_gain(cli, here):
+def test_changed_code_is_not_taken_for_an_adapters_gain(cli):
     mine = dg.register_algorithm(type("Mine", (ERM,), {}))
     draws(1, algorithm="Mine")
     mine.predict = lambda self, x: -self.network(x)
-    messages = cli(*EVALUATE, *here, "--adapters", "t3a", expect=1).err
-    assert "the code of Mine on ColoredDigits has changed" in messages and "where its run recorded" in messages
+    assert "the code of Mine on ColoredDigits has changed" in cli(*EVALUATE, *INLINE, "--adapters", "t3a", expect=2).err
     assert ("oracle", "t3a") not in cells()
 
 

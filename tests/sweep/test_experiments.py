@@ -7,14 +7,15 @@ from pathlib import Path
 import pytest
 
 from domainbed_drm.cli.sweep import read_options
-from domainbed_drm.sweep.jobs import make_jobs
-from helpers import MLP, TINY
+from domainbed_drm.sweep.planning.jobs import make_jobs
+from helpers import INLINE, MLP, TINY
 from made_up_runs import write_run
 
 
 def jobs_of(*flags, recipe=""):
     Path("recipe.toml").write_text(recipe)
-    return make_jobs(read_options("launch", None, ["--recipe", "recipe.toml", "--output_dir", "out", *map(str, flags)]))
+    flags += ("--recipe", "recipe.toml") * bool(recipe)
+    return make_jobs(read_options("launch", None, ["--output_dir", "out", *map(str, flags)]))
 
 
 def drawn(job):
@@ -80,9 +81,9 @@ def test_mistakes_are_named(refused, recipe, message):
     assert message in refused("sweep", "launch", "--recipe", "recipe.toml", "--output_dir", "out")
 
 
-def test_an_ablations_rows_say_what_differs_in_every_table(cli, here):
+def test_an_ablations_rows_say_what_differs_in_every_table(cli):
     grid = ["--grid", '{"nonlinear_classifier": [false, true]}', "--search", '{"lr": {"choice": [0.01]}}']
-    cli("sweep", "launch", *TINY, *here, "--algorithms", "ERM", "DRM", "--test_envs", 1, *grid, "--hparams", MLP)
+    cli("sweep", "launch", *TINY, *INLINE, "--algorithms", "ERM", "DRM", "--test_envs", 1, *grid, "--hparams", MLP)
     for table in ("benchmark", "summary", "train_test", "compare", "selectors", "mixture", "complexity", "hparams"):
         text = cli("collect_results", "--input_dir", "out", "--table", table).out
         assert "[nonlinear_classifier=false]" in text and "[nonlinear_classifier=true]" in text, table

@@ -6,14 +6,12 @@ import pytest
 
 from domainbed_drm import register_algorithm, register_launcher
 from domainbed_drm.algorithms import ERM
-from domainbed_drm.core.halving import halved, rung_steps
 from domainbed_drm.sweep import Launcher
-from domainbed_drm.sweep.choice import choose_from_sweep
-from domainbed_drm.sweep.halving import Halving
-from domainbed_drm.sweep.jobs import make_jobs
+from domainbed_drm.sweep.planning.halving import Halving
+from domainbed_drm.sweep.planning.jobs import make_jobs
+from domainbed_drm.sweep.planning.rungs import halved, rung_steps
 from domainbed_drm.sweep.settling import sweep_options
-from helpers import ROOT, finish, outcome, records, run_folders, spawn, status_counts, wait_until
-from made_up_runs import write_run
+from helpers import INLINE, ROOT, finish, outcome, records, run_folders, spawn, status_counts, wait_until
 
 SWEEP = {"datasets": "RotatedMoons", "plugin": str(ROOT / "datasets/rotated_moons.py"), "test_envs": 0, "n_trials": 1}
 SWEEP |= {"n_hparams": 8, "steps": 17, "checkpoint_freq": 2, "output_dir": "out"}
@@ -38,8 +36,8 @@ def test_each_variant_keeps_the_better_half_of_its_own_contenders():
     assert halved(kept, best, unproven={2}) == {"": {2, 3, 4}, "mix": {1, 2}, "tied": {2, 3, 4}}
 
 
-def test_a_halved_sweep_from_its_table_to_the_full_sweep(cli, refused, here):
-    flags = [*LAUNCH, *here, "--algorithms", "ERM", "--hooks", "sma", "swad", "--hparams", '{"sma_start": 3}']
+def test_a_halved_sweep_from_its_table_to_the_full_sweep(cli, refused):
+    flags = [*LAUNCH, *INLINE, "--algorithms", "ERM", "--hooks", "sma", "swad", "--hparams", '{"sma_start": 3}']
     cli(*flags, "--output_dir", "full")
     result = cli(*flags, "--halving", "--no_single_test_envs")
     full = {folder.name: outcome(folder) for folder in run_folders("full")}
@@ -85,9 +83,10 @@ def test_a_halved_sweep_from_its_table_to_the_full_sweep(cli, refused, here):
     assert cells("out") == cells("full") and not list(Path("out").glob("*/stopped"))
 
 
-def test_the_outcome_depends_on_no_launcher_order_or_kill(cli, here):
+@pytest.mark.slow
+def test_the_outcome_depends_on_no_launcher_order_or_kill(cli):
     flags = [*LAUNCH, "--algorithms", "DRM_Residual", "IRM", "--halving"]
-    cli(*flags, *here, "--output_dir", "calm")
+    cli(*flags, *INLINE, "--output_dir", "calm")
     launcher = spawn("domainbed_drm", *flags, "--workers", 2)
     wait_until(lambda: any(Path("out").glob("*/stopped")))
     launcher.kill()
@@ -123,14 +122,7 @@ def test_a_draw_whose_penalty_is_still_to_come_goes_on(raised_at, survivors):
     assert first_rung([0.4, 0.1, 0.3, 0.2], [0] * 4, **options) == survivors
 
 
-def test_a_run_that_was_stopped_doesnt_cap_the_length_that_fit_takes():
-    ours = {"steps": None, "extra": {"format_version": 2, "hparams": {}}}
-    write_run([0], [(0.5, 0), (0.6, 0), (0.9, 0), (0.7, 0)], **ours)
-    (write_run([1], [(0.5, 0), (0.6, 0)], done=False, **ours) / "stopped").touch()
-    assert choose_from_sweep("sweep", None, None).steps == 3
-
-
-def test_a_failed_draw_holds_up_only_its_cell(cli, refused, here):
+def test_a_failed_draw_holds_up_only_its_cell(cli, refused):
     @register_algorithm
     class Fails(ERM):
         def update(self, *given):
@@ -138,7 +130,7 @@ def test_a_failed_draw_holds_up_only_its_cell(cli, refused, here):
             return super().update(*given)
 
     flags = [*LAUNCH, "--algorithms", "Fails", "ERM", "--n_hparams", 2, "--halving"]
-    assert "holds up the others" in cli(*flags, *here, expect=1).err
+    assert "holds up the others" in cli(*flags, *INLINE, expect=1).err
     assert status_counts(cli) == {"done": 1, "stopped": 1, "failed": 1, "interrupted": 1}
     only_printing = [*LAUNCH, "--algorithms", "ERM", "--halving", "--command_launcher", "dummy", "--output_dir", "new"]
     assert cli(*only_printing).out.count("--pause_at 2 ") == 8

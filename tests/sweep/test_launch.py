@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from domainbed_drm.cli.sweep import read_options
-from domainbed_drm.core.identity import run_id
-from domainbed_drm.sweep.jobs import make_jobs
+from domainbed_drm.core.spec.identity import run_id
+from domainbed_drm.sweep.planning.jobs import make_jobs
 from helpers import MLP, ROOT, TINY, make_images, records, run_folders
 
 

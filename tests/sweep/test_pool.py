@@ -10,12 +10,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.runtime.device import is_out_of_gpu_memory
-from domainbed_drm.sweep import worker
-from domainbed_drm.sweep.launchers import pool
 from domainbed_drm.sweep.launchers.multi_gpu import visible_gpus
-from domainbed_drm.sweep.messages import MemoryShare, Pulse
+from domainbed_drm.sweep.launchers.pool import scheduler as pool
+from domainbed_drm.sweep.launchers.pool import worker
+from domainbed_drm.sweep.launchers.pool.messages import MemoryShare, Pulse
 from helpers import (
     PROBES,
     TINY,
@@ -132,7 +132,7 @@ def test_a_job_that_runs_out_of_memory_while_sharing_is_retried_alone(cli, monke
 @pytest.mark.parametrize(("share", "processes"), [(0.4, 2), (0.6, 1)])
 def test_auto_packs_jobs_by_measured_memory(cli, monkeypatch, share, processes):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    monkeypatch.setattr("domainbed_drm.sweep.launchers.pooled.usable_cores", lambda: 3)
+    monkeypatch.setattr("domainbed_drm.sweep.launchers.pool.launcher.usable_cores", lambda: 3)
     Path("share").write_text(str(share))
     flags = ["--command_launcher", "multi_gpu", "--jobs_per_gpu", "auto", "--device", "cpu", "--steps", 5]
     assert "up to 3 at a time" in cli(*LAUNCH[:-2], *flags, "--algorithms", "Hungry").err
@@ -157,6 +157,7 @@ def test_cudnn_9s_name_for_a_lack_of_memory():
     assert not is_out_of_gpu_memory(RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"))
 
 
+@pytest.mark.slow
 def test_two_launchers_share_a_folder():
     flags = [*LAUNCH[1:], "--algorithms", "Waits", "--steps", 200, "--n_trials", 2]
     launchers = [spawn("domainbed_drm.sweep", *flags) for _ in range(2)]

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from domainbed_drm.cli.sweep import read_options
-from domainbed_drm.sweep.launchers.pool import Pool
-from domainbed_drm.sweep.launchers.sbatch import further_options, parameters, submitting_environment
-from domainbed_drm.sweep.launchers.slurm_task import SlurmTask
-from helpers import PROBES, TINY, outcome, records, run_folders, status_counts, traces, train, wait_until
+from domainbed_drm.sweep.launchers.pool.scheduler import Pool
+from domainbed_drm.sweep.launchers.slurm.sbatch import further_options, parameters, submitting_environment
+from domainbed_drm.sweep.launchers.slurm.task import SlurmTask
+from helpers import INLINE, PROBES, TINY, outcome, records, run_folders, status_counts, traces, train, wait_until
 from slurm_cluster import slurm_cluster
 
 pytestmark = pytest.mark.slurm
@@ -37,6 +37,7 @@ def test_time_limits_are_read_as_sbatch_reads_them(text, minutes):
     assert read_options("launch", None, flags).slurm_time == minutes
 
 
+@pytest.mark.slow
 def test_a_sweep_to_its_table_in_split_arrays_on_both_gpus(cli, slurm, monkeypatch):
     # As in an allocation, and with a user's defaults for sbatch. Only the account must reach the tasks.
     inherited = {
@@ -81,6 +82,7 @@ def test_a_sweep_to_its_table_in_split_arrays_on_both_gpus(cli, slurm, monkeypat
     assert "in 1 Slurm task" in result.err and "DRM+t3a *" in result.out
 
 
+@pytest.mark.slow
 def test_a_requeue_and_a_cancel_lose_nothing(cli, slurm):
     foreign = slurm("sbatch", "--parsable", "--hold", "--wrap", "true").strip()
     flags = [*LAUNCH, "--algorithms", "Waits", "--steps", 300, "--slurm_max_parallel", 1]
@@ -166,19 +168,21 @@ def test_the_environment_overrides_no_request(monkeypatch, variable, flags, gres
         assert name not in os.environ
 
 
+@pytest.mark.slow
 def test_a_task_whose_gpu_doesnt_work_fails(cli, slurm):
     flags = ["--algorithms", "Probe", "--test_envs", 0, "--device", "auto", "--retries", 0, "--wait"]
     assert "pytorch.org" in cli(*LAUNCH, *flags, expect=1).err and not traces()
 
 
-def test_halving_under_a_limit_on_queued_jobs(cli, slurm, here):
+@pytest.mark.slow
+def test_halving_under_a_limit_on_queued_jobs(cli, slurm):
     flags = [*LAUNCH, "--algorithms", "ERM", "--n_hparams", 4, "--steps", 9, "--checkpoint_freq", 1, "--halving"]
     flags += ["--n_trials", 2, "--test_envs", 0, "--slurm_option", "comment=one at a time"]
     result = cli(*flags)
     assert "Submitted 4 jobs in 1 Slurm task" in result.err and "left out 4 jobs" in result.err
     assert len(list(Path("out").glob(".sweep/slurm/drm-*"))) == len(list(Path("out").glob(".sweep/slurm/*.pkl"))) == 1
     assert "(ERM: 6 of 8)" in cli(*flags, "--wait").out and status_counts(cli) == {"done": 2, "stopped": 6}
-    cli(*flags, *here, "--output_dir", "local")
+    cli(*flags, *INLINE, "--output_dir", "local")
     assert all(outcome(folder) == outcome(f"local/{folder.name}") for folder in run_folders())
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from domainbed_drm import load_model
-from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.datasets.images.augmentation import Augmentation
 from domainbed_drm.training.run import Run
 from helpers import ON_ANY_BACKBONE, TINY, StopAt, make_images, records, run_folders, train
@@ -51,7 +51,7 @@ def test_precisions_and_cuda_graphs_stay_close_to_the_default(algorithm, precisi
 @pytest.mark.parametrize("algorithm", ON_ANY_BACKBONE)
 def test_a_step_makes_no_host_synchronisation(algorithm):
     with Run(RunSpec(algorithm=algorithm, device="cuda")) as run:
-        batches = run._batches(range(4))
+        batches = run.batches(range(4))
         run.algorithm.update(*next(batches))
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -11,7 +11,7 @@ from domainbed_drm.algorithms import ERM
 from domainbed_drm.core.registry import ADAPTERS, HOOKS, LOGGING_HOOKS
 from domainbed_drm.runtime import gpu
 from domainbed_drm.testing import machine
-from helpers import ON_ANY_BACKBONE, TINY, make_images, records, train
+from helpers import INLINE, ON_ANY_BACKBONE, TINY, make_images, records, train
 from pretend_cuda import pretend_cuda
 
 RESNET = {"backbone": "timm/test_resnet", "backbone_weights": "random", "freeze_bn": False, "batch_size": 2}
@@ -41,7 +41,8 @@ def test_miro_with_every_hook_and_adapter(algorithm, monkeypatch):
     hooks = [name for name in HOOKS if name not in LOGGING_HOOKS]
     hparams = RESNET | {"sma_start": 1, "swad_frequency": 1, "t3a_supports": 5, "tent_lr_factor": 1, "tent_steps": 1}
     hparams |= {"retrain_threshold": 0.1, "retrain_lr_factor": 1} if "retrain" in adapters else {}
-    agrees_and_resumes(algorithm=algorithm, hooks=tuple(hooks), adapters=tuple(adapters), hparams=hparams, steps=2)
+    add_ons = {"hooks": tuple(hooks), "adapters": tuple(adapters), "target_labels": (2,)}
+    agrees_and_resumes(algorithm=algorithm, hparams=hparams, steps=2, **add_ons)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_images_and_predictions(cli, hparams):
     assert on_gpu == cli(*predict, "cpu").out
 
 
-def test_a_table_and_the_evaluation_of_its_sweep(cli, here):
+def test_a_table_and_the_evaluation_of_its_sweep(cli):
     x = np.where(np.eye(30, 3), np.nan, np.random.RandomState(0).rand(30, 3))
     np.savez("own.npz", x=x, y=np.arange(30) % 2, domain=np.arange(30) // 10)
     with pretend_cuda():
@@ -76,9 +77,9 @@ def test_a_table_and_the_evaluation_of_its_sweep(cli, here):
             2,
             "--shared_start",
         ]
-        cli("sweep", "launch", *TINY[2:], *flags, *here, "--device", "cuda")
+        cli("sweep", "launch", *TINY[2:], *flags, *INLINE, "--device", "cuda")
         table = cli(
-            "sweep", "evaluate", "--output_dir", "out", "--ensembles", "eoa", "diwa", *here, "--device", "cuda"
+            "sweep", "evaluate", "--output_dir", "out", "--ensembles", "eoa", "diwa", *INLINE, "--device", "cuda"
         ).out
     assert "DRM+diwa" in table and "DRM+eoa" in table
 
@@ -99,6 +100,7 @@ def test_it_catches_a_misplaced_tensor(slip, message):
         train("gpu", algorithm="Slips", device="cuda")
 
 
+@pytest.mark.slow
 def test_check_machine(cli, monkeypatch):
     monkeypatch.setattr(machine, "SECONDS_TIMED", 0)
     with pretend_cuda():

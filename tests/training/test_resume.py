@@ -16,7 +16,6 @@ from helpers import (
     MLP,
     ON_ANY_BACKBONE,
     StopAt,
-    children,
     finish,
     in_pieces,
     is_alive,
@@ -28,6 +27,7 @@ from helpers import (
     train,
     wait_until,
     weights,
+    workers_of,
 )
 
 EARLY = {"irm_penalty_anneal_iters": 3, "vrex_penalty_anneal_iters": 3, "mlp_dropout": 0.5, "grad_penalty": 0.1}
@@ -72,21 +72,20 @@ def test_a_plugin_resumes_with_no_code_of_its_own():
 def test_checkpoints_are_saved_by_the_interval_and_later_records_are_dropped():
     @register_algorithm
     class Fragile(ERM):
-        steps_left = 5
-
         def update(self, minibatches, unlabeled=None):
-            Fragile.steps_left -= 1
-            assert Fragile.steps_left != -1
+            left = int(Path("steps_left").read_text())  # in a file, since a class's values are part of its code
+            Path("steps_left").write_text(str(left - 1))
+            assert left > 0
             return super().update(minibatches)
 
     for folder, interval in (("never", 600), ("each", 0)):
-        Fragile.steps_left = 5
+        Path("steps_left").write_text("5")
         with pytest.raises(AssertionError):
             train(folder, algorithm="Fragile", save_interval=interval)
         assert Path(folder, "checkpoint.pt").exists() == (interval == 0)
     with open("each/results.jsonl", "a") as file:
         file.write('{"step": 99, "args": {}}\n{"half')
-    Fragile.steps_left = 1  # only the last step is left to do
+    Path("steps_left").write_text("1")  # only the last step is left to do
     train("each", algorithm="Fragile")
     train("whole")
     assert same_run("whole", "each")
@@ -146,7 +145,7 @@ def test_a_sweep_survives_real_kills():
         at_start = records_written()
         wait_until(lambda: records_written() >= max(point, at_start + 1))  # noqa: B023
         time.sleep(chance.uniform(0, 0.03))
-        (worker,) = children(launcher.pid)
+        (worker,) = workers_of(launcher)
         os.kill(launcher.pid if number % 4 == 1 else worker, signal.SIGKILL)
         wait_until(lambda: not is_alive(worker), seconds=2)  # noqa: B023
         if number % 4 == 1:

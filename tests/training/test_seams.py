@@ -11,11 +11,11 @@ from torch.optim import lr_scheduler
 
 from domainbed_drm import InputError, Prediction, load_model, register_algorithm
 from domainbed_drm.algorithms import ERM, IRM, SplitRule
-from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.core.registry import dataset_class
+from domainbed_drm.runtime import kept_batches as kept
 from domainbed_drm.testing import Unfit, check_algorithm
 from domainbed_drm.testing.algorithm import run_checks
-from domainbed_drm.training import kept
-from domainbed_drm.training.splits import split_domain
+from domainbed_drm.training.batches.splits import split_domain
 from helpers import StopAt, build, in_pieces, outcome, records, same_tensors, train, weights
 
 
@@ -120,33 +120,36 @@ def test_the_check_finds_state_that_a_resume_loses(place):
     assert "difference in hidden" in dict(run_checks(hiding(place)))["resumes exactly"]
 
 
-def test_a_resume_that_loses_state_says_so(caplog):
+def test_a_run_whose_checkpoint_lacks_state_starts_again(caplog):
     register_algorithm(hiding("an object"))
     train("run", StopAt(9), algorithm="Hides")
     train("run", algorithm="Hides")
-    assert "Hides resumes without its hidden" in caplog.text
+    assert "lacks hidden of Hides" in caplog.text and "Resuming" not in Path("run/out.txt").read_text()
+    assert [record["step"] for record in records("run")] == [0, 2, 4, 5]
 
 
-def test_a_helper_named_setup_is_left_alone_and_any_other_is_called():
-    calls = []
-
+def test_a_plain_counter_resumes():
     @register_algorithm
-    class Older(ERM):
-        def __init__(self, *args):
-            super().__init__(*args)
-            self.setup(self.hparams)
+    class Anneals(ERM):
+        count = 0
 
-        def setup(self, hparams):
-            calls.append(hparams["lr"])
+        def update(self, minibatches, unlabeled=None):
+            self.count += 1
+            return super().update([(x / self.count, y) for x, y in minibatches])
 
+    assert resumes_exactly("Anneals", hparams={"backbone": "mlp"})
+    assert load_model("pieces/model.pkl").count == 9
+
+
+def test_setup_learns_the_steps_and_may_not_read_data():
     @register_algorithm
-    class Newer(ERM):
+    class Eager(ERM):
         def setup(self, view, warm_up=10):
-            calls.append(view.total_steps)
+            assert view.total_steps == 6
+            view.validation_loss()
 
-    for name in ("Older", "Newer"):
-        train(name, algorithm=name)
-    assert calls == [1e-3, 6]
+    with pytest.raises(InputError, match="only once training has begun"):
+        train("run", algorithm="Eager")
 
 
 def test_what_is_frozen_resumes_and_an_attribute_may_have_any_strides():
@@ -245,7 +248,7 @@ def test_a_whole_split_variant_costs_no_further_pass(cli, monkeypatch, in_memory
     train("run", dataset="ColoredDigits", algorithm="Centres", steps=1)
     assert sum(size for size in encoded if size != 8) == 16173 and observed == [[1078, 1078]]
     torch.manual_seed(0)
-    domain = get_dataset_class("ColoredDigits")(None, [0], {})[0]
+    domain = dataset_class("ColoredDigits")(None, [0], {})[0]
     rows = split_domain(len(domain), 0, 0, 0.2, True)["in"]
     logits = load_model("run").predict(domain.to_input(domain.inputs[rows]))
     expected = ((logits - logits.mean(0)).argmax(1) == domain.labels[rows]).float().mean().item()

@@ -22,13 +22,13 @@ from torchvision.transforms import functional
 
 from domainbed_drm import register_algorithm
 from domainbed_drm.algorithms import ERM
-from domainbed_drm.datasets import get_dataset_class
+from domainbed_drm.core.registry import dataset_class
 from domainbed_drm.datasets.images import domain as images
 from domainbed_drm.datasets.images.augmentation import Augmentation
 from domainbed_drm.runtime.device import torch_settings
 from domainbed_drm.training import numerics
-from domainbed_drm.training.cached_domains import attach_pixels
-from domainbed_drm.training.loader import Loader
+from domainbed_drm.training.batches.cached_images import attach_pixels
+from domainbed_drm.training.batches.loader import Loader
 from helpers import (
     MLP,
     ON_ANY_BACKBONE,
@@ -36,6 +36,7 @@ from helpers import (
     build,
     in_pieces,
     make_images,
+    noise_image,
     outcome,
     records,
     same_tensors,
@@ -47,6 +48,7 @@ OWN = {"dataset": "folder:data", "loader_workers": 0}
 SMALL = {"backbone": "mlp", "batch_size": 2, "image_size": 28}
 
 
+@pytest.mark.usefixtures("few_digits")
 def test_eval_selected_scores_less_and_gives_the_same_tables(cli):
     for mode in ("selected", "needed"):
         Path(mode).mkdir()
@@ -71,7 +73,7 @@ def test_cached_images_are_bit_identical_and_decoded_once(pacs, monkeypatch):
             attach_pixels(loader, Path("cache"), 1)
         return before
 
-    domains = get_dataset_class("PACS")("data", [0], {}).datasets
+    domains = dataset_class("PACS")("data", [0], {}).datasets
     decoded = read()
     assert [domain.pixels is not None for domain in domains] == [True, False, False, False]
     monkeypatch.setattr(images, "decode", None)
@@ -93,7 +95,7 @@ def test_the_image_cache_changes_no_record_when_off_full_damaged_or_stale(caplog
     train("damaged", hparams=SMALL, **OWN)
     assert all(outcome(name) == outcome("off") for name in ("full", "unwritable", "on", "damaged"))
 
-    Path("data/a/cat/0.png").write_bytes(Path("data/b/dog/0.png").read_bytes())
+    noise_image(1000).save("data/a/cat/0.png")
     room_for_one = 1.5e-9 * array.stat().st_size
     train("crowded", image_cache_gb=room_for_one, hparams=SMALL, **OWN)
     assert list(Path("cache/images").glob("*.array")) == [array]
@@ -201,6 +203,7 @@ def test_precision_is_recorded_and_is_a_setting_of_its_own(cli):
     assert {row["setting"] for row in rows} == {"precision=fp32", "precision=bf16", "precision=tf32"}
 
 
+@pytest.mark.slow
 def test_a_compiled_graph_serves_later_jobs_and_resumes():
     train("eager", algorithm="DRM")
     train("compiled", algorithm="DRM", compile=True)
@@ -211,6 +214,7 @@ def test_a_compiled_graph_serves_later_jobs_and_resumes():
     assert [r["loss"] for r in records("compiled")] == pytest.approx([r["loss"] for r in records("eager")], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_method_that_cant_be_compiled_runs_eagerly(caplog):
     @register_algorithm
     class SecondOrder(ERM):
@@ -232,6 +236,7 @@ def test_contradictions_are_refused(refused):
     assert "single held-out" in refused("train", "--eval", "selected", "--test_envs", 0, 1, "--hparams", MLP)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_without_a_clone(monkeypatch):
     monkeypatch.delenv("DOMAINBED_DIR", raising=False)
     command = [sys.executable, ROOT / "benchmarks/compare.py", "--only", "coral", "--repeats", "1"]

@@ -10,8 +10,8 @@ from domainbed_drm import load_model, register_algorithm, register_dataset
 from domainbed_drm.algorithms import ERM
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.datasets import Debug28, MultipleDomainDataset, TensorDomain
-from domainbed_drm.training import evaluation
-from domainbed_drm.training.splits import split_domain
+from domainbed_drm.training.batches.splits import split_domain
+from domainbed_drm.training.evaluation import evaluator as evaluation
 from helpers import MLP, ON_ANY_BACKBONE, outcome, records, same_tensors, train, weights
 
 
@@ -33,7 +33,7 @@ def test_a_run_from_start_to_end(cli):
     assert last["env2_in_acc"] == last["variants"]["pem-sample"]["env2_in_acc"] < 0.3 < 0.7 < last["env0_out_acc"]
     assert last["diagnostics"].keys() > {"entropy", "head0_entropy", "head1_entropy", "head0_chosen", "head1_chosen"}
     assert sum(last["diagnostics"][f"head{k}_chosen"]["env2_in"] for k in (0, 1)) == pytest.approx(1)
-    assert (last["format_version"], last["domains"], last["epoch"]) == (2, ["+90%", "+80%", "-90%"], 51 / (4313 / 64))
+    assert (last["format_version"], last["domains"], last["epoch"]) == (3, ["+90%", "+80%", "-90%"], 51 / (4313 / 64))
     assert last["versions"]["torch"] == torch.__version__
     assert last["n_parameters"] == sum(p.numel() for p in load_model("train_output").parameters())
     assert last["inference_time"] > 0

@@ -22,7 +22,7 @@ from domainbed_drm.algorithms.base import (
     evaluating,
     last_linear,
 )
-from domainbed_drm.algorithms.drm.mixing import MIXTURES, HeadMixer, Mixture
+from domainbed_drm.algorithms.drm.head_mixer import MIXTURES, HeadMixer, Mixture
 from domainbed_drm.algorithms.drm.selectors import HeadLayout, SelectorBank
 from domainbed_drm.algorithms.drm.weighting import combine, combine_each, group_means, head_weights
 from domainbed_drm.algorithms.parts import descend, domain_losses, forward_together, make_optimizer
@@ -58,7 +58,7 @@ def _check_gamma_grid(grid: Any) -> None:
 
 
 class DRM(Algorithm):
-    """One shared encoder, a head for each source domain, and a selector that weighs the heads at test time."""
+    """One shared encoder, a head (a classifier) for each source domain, and a selector that weighs the heads."""
 
     HPARAMS = {
         "drm_selector": Hparam("pem", check=_check_selector),
@@ -111,8 +111,7 @@ class DRM(Algorithm):
         if not self.selectors.need("calibrate"):
             return
         with evaluating(self):
-            batches = ([source] if isinstance(source, Tensor) else source for source in sources)
-            self.selectors.show("calibrate", [torch.cat([self.featurizer(x) for x in own]) for own in batches])
+            self.selectors.show("calibrate", [torch.cat([self.featurizer(x) for x in own]) for own in sources])
 
     def head_logits(self, x: Tensor) -> Tensor:
         """Of shape (heads, samples, classes)."""
@@ -120,6 +119,10 @@ class DRM(Algorithm):
 
     def predict(self, x: Tensor) -> Tensor:
         return combine(*self.weigh_heads(x))
+
+    def predict_with_weights(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        head_logits, weights = self.weigh_heads(x)
+        return combine(head_logits, weights) if self.predicts_by_weights else self.predict(x), weights
 
     def weigh_heads(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The heads' logits, and their weights as (heads, samples) from `adapt`, or else from the selector."""
@@ -167,6 +170,10 @@ class DRM(Algorithm):
             raise InputError(f"{type(self).__name__} can't adapt, since its own predict doesn't weigh the heads")
         with evaluating(self):
             return self.head_mixer.fix(self._logits_of_batches(unlabelled), variant, self._checksum())
+
+    def mixture_weights(self, logits: Iterable[Tensor]) -> Tensor:
+        """Those of `mix`, one for each head, from batches as (samples, heads, classes). It changes nothing."""
+        return self.head_mixer.weights(logits, self._checksum())
 
     def describe_variants(self) -> list[Variant]:
         choices = self._scored_choices()

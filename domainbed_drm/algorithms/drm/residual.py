@@ -32,7 +32,7 @@ class ResidualHeads(nn.Module):
 
 
 class DRM_Residual(DRM):
-    """DRM whose heads share a pooled head, and learn only how their domains depart from it."""
+    """DRM whose heads, a classifier for each source domain, learn only how they depart from one that all share."""
 
     # At γ = 0, predict is the mean of the heads.
     HPARAMS = {"drm_gamma": Hparam(0, check=check_gamma, any_type=True)}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from domainbed_drm.core.catalogue import LAYOUTS
 from domainbed_drm.core.errors import InputError, describe
-from domainbed_drm.datasets.images.layouts import match_domains, scan_benchmark, warn_of_counts
+from domainbed_drm.datasets.images.benchmark_files import match_domains, scan_benchmark, warn_of_counts
 
 _MOST_NESTING = 4
 _TERRA_CLASSES = {"bird", "bobcat", "cat", "coyote", "dog", "empty", "opossum", "rabbit", "raccoon", "squirrel"}

@@ -10,13 +10,13 @@ from pathlib import Path
 from domainbed_drm.core.catalogue import LAYOUTS
 from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import InputError, Unfinished, describe
-from domainbed_drm.core.files import make_folder
-from domainbed_drm.core.locks import claim, is_claimed
+from domainbed_drm.core.store.files import make_folder
+from domainbed_drm.core.store.locks import claim, is_claimed
 from domainbed_drm.datasets.download.arranging import arrange, check_in_place, folder_of
 from domainbed_drm.datasets.download.sources import SOURCES, TERMS, Remote, Source
 from domainbed_drm.datasets.download.transfer import fetch
 from domainbed_drm.datasets.download.unpacking import NoRoom, unpack
-from domainbed_drm.datasets.images.layouts import MissingData
+from domainbed_drm.datasets.images.benchmark_files import MissingData
 
 
 def is_url(text: str) -> bool:

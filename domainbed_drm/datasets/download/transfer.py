@@ -3,23 +3,20 @@
 import hashlib
 import re
 import shutil
-import time
 from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
 from domainbed_drm.core.console import progress_bar
 from domainbed_drm.core.errors import InputError, describe, import_extra
-from domainbed_drm.core.files import digest_of
+from domainbed_drm.core.store.files import digest_of
 from domainbed_drm.datasets.download.sources import Remote
 
-ATTEMPTS = 3  # in a row that bring no new byte
-FIRST_PAUSE = 1.0
+RETRIES = 2
+BACKOFF = 1.0
+_PASSING_STATUSES = (408, 429, *range(500, 600))
 _TIMEOUT = (15, 60)
 DRIVE_HOST, DRIVE_FILES = "drive.google.com", "https://drive.usercontent.google.com/download"
-
-
-class _Passing(Exception):
-    """A failure that another attempt may not meet."""
 
 
 def fetch(remote: Remote, folder: Path) -> Path:
@@ -36,7 +33,7 @@ def fetch(remote: Remote, folder: Path) -> Path:
         except Exception as error:
             raise InputError(f"{remote.url}: {describe(error)}") from error
     else:
-        _get_with_retries(remote.url, partial)
+        _get_whole(remote.url, partial)
     try:
         refuse_web_page(partial, remote.url)
         _verify(partial, remote)
@@ -46,21 +43,22 @@ def fetch(remote: Remote, folder: Path) -> Path:
     return partial.rename(file)
 
 
-def _get_with_retries(url: str, partial: Path) -> None:
+def _get_whole(url: str, partial: Path) -> None:
+    """The libraries retry a request that fails. A transfer that is cut goes on for as long as it gains bytes."""
+
+    def bytes_so_far() -> int:
+        return sum(file.stat().st_size for file in partial.parent.glob("*.part"))  # ours, or gdown's
+
     get, address = _from_server, url
     if urlsplit(url).hostname == DRIVE_HOST:
         get, address = (_from_server, keyed) if (keyed := _keyed_address(url)) else (_from_drive, url)
-    failures = most_bytes = 0
     while True:
+        before = bytes_so_far()
         try:
-            get(address, partial)
-            return
-        except _Passing as error:
-            size = sum(file.stat().st_size for file in partial.parent.glob("*.part"))  # ours, or gdown's
-            failures, most_bytes = (0, size) if size > most_bytes else (failures + 1, most_bytes)
-            if failures == ATTEMPTS:
+            return get(address, partial)
+        except InputError as error:
+            if bytes_so_far() <= before:
                 raise InputError(f"{url}: {error}") from error
-            time.sleep(FIRST_PAUSE * failures)
 
 
 def refuse_web_page(file: Path, origin: str) -> None:
@@ -82,39 +80,45 @@ def _verify(file: Path, remote: Remote) -> None:
 
 
 def _from_server(url: str, partial: Path) -> None:
-    requests = import_extra("requests", "download")
-    transport_error = import_extra("urllib3", "download").exceptions.HTTPError
+    requests, urllib3 = import_extra("requests", "download"), import_extra("urllib3", "download")
+    retry = urllib3.Retry(
+        RETRIES,
+        backoff_factor=BACKOFF,
+        status_forcelist=_PASSING_STATUSES,
+        raise_on_status=False,
+        respect_retry_after_header=False,  # it may ask for hours, and there are other sources
+    )
     version = partial.with_name(f"{partial.name}.version")
     have = partial.stat().st_size if partial.exists() else 0
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
     if have and version.exists():
         headers["If-Range"] = version.read_text()  # a file that has changed comes whole
     try:
-        with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT) as response:
-            status, span = response.status_code, response.headers.get("Content-Range", "")
-            if status == 416 and span == f"bytes */{have}":
-                return
-            if status == 416 or (status == 206 and not span.startswith(f"bytes {have}-")):
-                partial.unlink(missing_ok=True)
-                raise _Passing("the server can't resume")
-            if status not in (200, 206):
-                reason = f"HTTP {status} {response.reason}"
-                raise _Passing(reason) if status >= 500 or status in (408, 429) else InputError(f"{url}: {reason}")
-            have *= status == 206
-            tag = response.headers.get("ETag", "W/")
-            version.unlink(missing_ok=True)
-            if stamp := (response.headers.get("Last-Modified") if tag.startswith("W/") else tag):
-                version.write_text(stamp)
-            length = int(response.headers.get("Content-Length", 0))
-            with partial.open("ab" if have else "wb") as file, progress_bar(length, "B", partial.stem) as progress:
-                for piece in response.raw.stream(2**16, decode_content=False):
-                    progress.update(file.write(piece))
-            if partial.stat().st_size - have < length:
-                raise _Passing("the connection closed early")
-    except (requests.ConnectionError, requests.Timeout, transport_error) as error:
-        raise _Passing(f"the connection failed ({_innermost(error)})") from error
-    except requests.RequestException as error:
-        raise InputError(f"{url}: {describe(error)}") from error
+        with requests.Session() as session:
+            for scheme in ("http://", "https://"):
+                session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+            with session.get(url, headers=headers, stream=True, timeout=_TIMEOUT) as response:
+                status, span = response.status_code, response.headers.get("Content-Range", "")
+                if status == 200 or (status == 206 and span.startswith(f"bytes {have}-")):
+                    return _store(response, partial, version)
+    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        raise InputError(f"the connection failed ({_innermost(error)})") from error
+    if not (have and status in (206, 416)):
+        raise InputError(f"HTTP {status} {response.reason}")
+    if span != f"bytes */{have}":  # the file isn't whole, and the server can't resume it
+        partial.unlink()
+        _from_server(url, partial)
+
+
+def _store(response: Any, partial: Path, version: Path) -> None:
+    tag = response.headers.get("ETag", "W/")
+    version.unlink(missing_ok=True)
+    if stamp := (response.headers.get("Last-Modified") if tag.startswith("W/") else tag):
+        version.write_text(stamp)
+    mode, length = "ab" if response.status_code == 206 else "wb", int(response.headers.get("Content-Length", 0))
+    with partial.open(mode) as file, progress_bar(length, "B", partial.stem) as progress:
+        for piece in response.raw.stream(2**16, decode_content=False):
+            progress.update(file.write(piece))
 
 
 def _keyed_address(url: str) -> str | None:
@@ -132,15 +136,9 @@ def _from_drive(url: str, partial: Path) -> None:
     """Drive puts a form in front of large files, which gdown fills in. It keeps its own partial file beside ours."""
     gdown, requests = import_extra("gdown", "download"), import_extra("requests", "download")
     try:
-        gdown.download(url, str(partial), resume=True, use_cookies=False, timeout=_TIMEOUT)
-    except requests.RequestException as error:
-        raise _Passing(f"the connection failed ({_innermost(error)})") from error
-    except OSError:
-        raise
-    except Exception as error:
-        if type(error) is gdown.exceptions.DownloadError:  # a cut; a refusal has a subclass of its own
-            raise _Passing(f"the connection failed ({describe(error)})") from error
-        raise InputError(f"{url}: Google Drive refused it ({describe(error)})") from error
+        gdown.download(url, str(partial), resume=True, retries=RETRIES, use_cookies=False, timeout=_TIMEOUT)
+    except (requests.RequestException, gdown.exceptions.DownloadError) as error:
+        raise InputError(f"Google Drive didn't give it ({describe(error)})") from error
 
 
 def _innermost(error: BaseException) -> str:

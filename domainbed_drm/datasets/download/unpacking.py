@@ -7,22 +7,37 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from functools import partial
-from io import BytesIO
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any, NamedTuple
+
+import pyarrow.parquet as pq
 
 from domainbed_drm.core.console import progress_bar
-from domainbed_drm.core.errors import InputError, describe, import_extra, log
+from domainbed_drm.core.errors import InputError, describe, log
 from domainbed_drm.datasets.download.transfer import refuse_web_page
 from domainbed_drm.datasets.images.index import MAX_IMAGES, is_hidden
 
 MOST_GROWTH = 200  # images hardly compress, so an archive that grows more than this is not a dataset
 _ALWAYS_ALLOWED_BYTES = 2**28
 _PNG = b"\x89PNG"
+_DAMAGE = (
+    zipfile.BadZipFile,
+    tarfile.TarError,
+    gzip.BadGzipFile,
+    zlib.error,
+    EOFError,
+    ValueError,
+    RuntimeError,
+    KeyError,
+)
 
-Member = tuple[str, int, Callable[[], IO[bytes] | None]]  # name, size, and how to open it
+
+class _Entry(NamedTuple):
+    name: str
+    size: int
+    member: Any  # what its format extracts it from
+    is_plain: bool = True
 
 
 class NoRoom(InputError):
@@ -36,85 +51,65 @@ def unpack(file: Path, target: Path) -> None:
         start = opened.read(4)
     try:
         if start.startswith(b"PK"):
-            members = _zip_members(file)
+            with zipfile.ZipFile(file) as archive:
+                archive.extractall(target, (entry.member for entry in _admitted(_in_zip(archive), file, target)))
         elif start == b"PAR1":
-            members = _parquet_members(file)
+            for entry in _admitted(_in_parquet(file), file, target):
+                (target / entry.name).parent.mkdir(parents=True, exist_ok=True)
+                (target / entry.name).write_bytes(entry.member)
         elif "ubyte" not in file.name and tarfile.is_tarfile(file):
-            members = _tar_members(file)
+            _untar(file, target)
         elif "ubyte" in file.name or file.suffix in (".txt", ".json", ".csv"):
-            members = iter([(file.name, file.stat().st_size, lambda: file.open("rb"))])
+            shutil.copyfile(file, target / file.name)
         else:
             raise InputError(f"{file} is not a zip, tar or Parquet file, or is damaged")
-        _write(members, file, target)
     except InputError:
         raise
-    except (
-        zipfile.BadZipFile,
-        tarfile.TarError,
-        gzip.BadGzipFile,
-        zlib.error,
-        EOFError,
-        ValueError,
-        RuntimeError,
-    ) as error:
+    except _DAMAGE as error:
         raise InputError(f"{file} is damaged or cut short ({describe(error)})") from error
     except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
         raise InputError(f"{file} uses one name for a file and a folder: {error.filename}") from error
 
 
-def _write(members: Iterator[Member], file: Path, target: Path) -> None:
+def _admitted(entries: Iterable[_Entry], file: Path, target: Path) -> Iterator[_Entry]:
+    """All but hidden files, for as long as they fit."""
     most_bytes = max(_ALWAYS_ALLOWED_BYTES, MOST_GROWTH * file.stat().st_size)
     free = shutil.disk_usage(target).free
-    written = 0
+    total = 0
     with progress_bar(0, "B", f"Unpacking {file.name}") as progress:
-        for count, (name, size, open_member) in enumerate(members):
-            path = PurePosixPath(name.replace("\\", "/"))
-            if path.is_absolute() or ".." in path.parts:
-                raise InputError(f"{file} is unsafe: its entry {name!r} points outside the folder")
-            if count > MAX_IMAGES or written + size > most_bytes:
+        for count, entry in enumerate(entries):
+            path = PurePosixPath(entry.name.replace("\\", "/"))
+            if path.is_absolute() or ".." in path.parts or not entry.is_plain:
+                raise InputError(f"{file} is unsafe: its entry {entry.name!r} is no plain file inside the folder")
+            total += entry.size
+            if count > MAX_IMAGES or total > most_bytes:
                 raise InputError(f"{file} unpacks to over {MAX_IMAGES:,} files, or over {MOST_GROWTH} times its size")
-            if written + size > free:
+            if total > free:
                 raise NoRoom(f"{target} has too little free space to unpack {file}")
-            if any(map(is_hidden, path.parts)) or not (source := open_member()):
-                continue
-            (target / path).parent.mkdir(parents=True, exist_ok=True)
-            with source, (target / path).open("wb") as copy:
-                shutil.copyfileobj(source, copy)
-            written += size
-            progress.update(size)
+            if not any(map(is_hidden, path.parts)):
+                yield entry
+            progress.update(entry.size)
 
 
-def _not_plain(file: Path, name: str) -> InputError:
-    return InputError(f"{file} is unsafe: its entry {name!r} is a link or a device")
+def _in_zip(archive: zipfile.ZipFile) -> Iterator[_Entry]:
+    for member in archive.infolist():
+        member.filename = member.filename.replace("\\", "/")  # as PowerShell writes them
+        if not member.is_dir():
+            yield _Entry(member.filename, member.file_size, member, not stat.S_ISLNK(member.external_attr >> 16))
 
 
-def _zip_members(file: Path) -> Iterator[Member]:
-    with zipfile.ZipFile(file) as archive:
-        for entry in archive.infolist():
-            if stat.S_ISLNK(entry.external_attr >> 16):
-                raise _not_plain(file, entry.filename)
-            if not entry.filename.endswith(("/", "\\")):
-                yield entry.filename, entry.file_size, partial(archive.open, entry)
-
-
-def _tar_members(file: Path) -> Iterator[Member]:
+def _untar(file: Path, target: Path) -> None:
     with tarfile.open(file) as archive:
-        earlier: dict[str, tarfile.TarInfo] = {}
-        for entry in archive:
-            # A hard link is read from within the archive, and so becomes a plain copy.
-            earlier[entry.name] = content = earlier.get(entry.linkname, entry) if entry.islnk() else entry
-            if content.isfile():
-                yield entry.name, content.size, partial(archive.extractfile, content)
-            elif not entry.isdir():
-                raise _not_plain(file, entry.name)
+        entries = (_Entry(own.name, own.size, own, own.isfile() or own.islnk()) for own in archive if not own.isdir())
+        archive.extractall(target, (entry.member for entry in _admitted(entries, file, target)), filter="data")
         # tarfile takes a cut between entries for the end; reading on makes gzip check its length and checksum.
         while archive.fileobj and archive.fileobj.read(2**20):
             pass
 
 
-def _parquet_members(file: Path) -> Iterator[Member]:
+def _in_parquet(file: Path) -> Iterator[_Entry]:
     """A Hugging Face table with the columns image, domain and label, as DOMAIN/CLASS/IMAGE."""
-    table = import_extra("pyarrow.parquet", "download").ParquetFile(file)
+    table = pq.ParquetFile(file)
     schema = table.schema_arrow
     if lacking := {"image", "domain", "label"} - set(schema.names):
         raise InputError(f"{file} lacks the column {', '.join(sorted(lacking))}")
@@ -136,4 +131,4 @@ def _parquet_members(file: Path) -> Iterator[Member]:
             log.warning("%s lacks some original file names, so splits may differ from DomainBed's", file.name)
             name = f"{folder}/{file.stem}_{number:07}.{'png' if data.startswith(_PNG) else 'jpg'}"
         taken.add(name)
-        yield name, len(data), partial(BytesIO, data)
+        yield _Entry(name, len(data), data)

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from domainbed_drm.datasets.base import DataCopy
+from domainbed_drm.datasets.images.benchmark_files import count_differences, scan_benchmark, warn_of_counts
 from domainbed_drm.datasets.images.content import index_digest
 from domainbed_drm.datasets.images.domain import ImageDataset
 from domainbed_drm.datasets.images.index import ImageIndex
-from domainbed_drm.datasets.images.layouts import count_differences, scan_benchmark, warn_of_counts
 from domainbed_drm.datasets.images.own import open_own
 
 
@@ -54,9 +54,14 @@ def own_dataset_class(reference: str, options: Mapping[str, Any] | None = None) 
 
     class OwnData(ImageDataset):
         ENVIRONMENTS, CHECKPOINT_FREQ, AS_VIEWED = list(info.domains), info.checkpoint_freq, True
+        TIES = index.ties
 
         @classmethod
         def list_images(cls, root: str) -> ImageIndex:
             return index
+
+        @classmethod
+        def find_leaks(cls, root: str, cache_dir: Path) -> list[str]:
+            return list(index.hints)
 
     return OwnData

@@ -2,18 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from domainbed_drm.core.console import progress_bar
-from domainbed_drm.core.errors import InputError
-from domainbed_drm.core.files import digest_of, read_json, sha256_of, write_json
-from domainbed_drm.core.records import FORMAT_VERSION
+from domainbed_drm.core.store.files import digest_of, read_json, sha256_of, write_json
+from domainbed_drm.core.store.records import FORMAT_VERSION
 from domainbed_drm.core.warm import kept_warm
-from domainbed_drm.datasets.images.index import DomainFiles, ImageIndex
+from domainbed_drm.datasets.images.index import DomainFiles, ImageIndex, reading_images
 
 _READERS = 8  # they mostly wait for the disk
 
@@ -42,10 +42,29 @@ def shared_images(index: ImageIndex, cache_dir: Path) -> Iterator[tuple[str, str
         earlier = own | earlier
 
 
+def contents_of_files(paths: Sequence[str]) -> list[int]:
+    """The same number for files with equal bytes. It needs no cache, since it reads only what may be equal."""
+    with reading_images():
+        keys: list[Any] = [os.path.getsize(path) for path in paths]
+        for closer_look in (_middle_of, sha256_of):
+            counts = Counter(keys)
+            for place, key in enumerate(keys):
+                if counts[key] > 1:
+                    keys[place] = key, closer_look(Path(paths[place]))
+    numbers: dict[object, int] = {}
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def _middle_of(path: Path) -> int:
+    with path.open("rb", buffering=0) as file:
+        file.seek(file.seek(0, os.SEEK_END) // 2)
+        return hash(file.read(4096))
+
+
 @kept_warm
 def _hashes(files: DomainFiles, cache_dir: Path) -> _Hashes:
     """The files are read again only when a size or a time stamp has changed."""
-    try:
+    with reading_images():
         stamps = hashlib.sha256()
         for path in files.paths:
             stat = os.stat(path)
@@ -54,8 +73,6 @@ def _hashes(files: DomainFiles, cache_dir: Path) -> _Hashes:
         if "files" in (known := read_json(note) or {}):
             return _Hashes(known["digest"], known["files"])
         whole = _read_all(files)
-    except OSError as error:
-        raise InputError(f"can't read the image {error.filename}: {error.strerror}") from error
     hashes = _Hashes(digest_of(whole), [digest[:16] for digest in whole])
     with suppress(OSError):  # without a cache, each process reads the files itself
         note.parent.mkdir(parents=True, exist_ok=True)

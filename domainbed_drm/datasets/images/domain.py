@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from domainbed_drm.core.errors import abridged, counted
+from domainbed_drm.core.spec.input_kinds import IMAGES
 from domainbed_drm.datasets.base import Batch, DataCopy, Domain, MultipleDomainDataset
 from domainbed_drm.datasets.images.augmentation import CROP_SCALE, GREY_CHANCE, JITTER, Augmentation
 from domainbed_drm.datasets.images.content import index_digest, shared_images
@@ -88,8 +89,14 @@ class ImageDomain(Domain):
         return self.to_input(pixels), label
 
     def read_stored(self, index: int) -> tuple[np.ndarray, int]:
+        return self._read(index, self._steps)
+
+    def read_unaugmented(self, index: int) -> tuple[np.ndarray, int]:
+        return self.read_stored(index) if self.reads_alike else self._read(index, [self.preprocessing.resized])
+
+    def _read(self, index: int, steps: Sequence[Callable[[Image.Image], Image.Image]]) -> tuple[np.ndarray, int]:
         image = decode(self.files.paths[index], self.preprocessing.as_viewed)
-        for step in self._steps:
+        for step in steps:
             image = step(image)
         return channels_first(image), int(self.targets[index])
 
@@ -106,6 +113,7 @@ class ImageDomain(Domain):
 class ImageDataset(MultipleDomainDataset):
     """Subclasses say where the files are, in `list_images`. Source domains are augmented in all their splits."""
 
+    INPUT_KIND = IMAGES.name
     AS_VIEWED: ClassVar[bool] = False
     RESIZE_FIRST: ClassVar[bool] = False
 

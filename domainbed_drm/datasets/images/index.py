@@ -3,14 +3,19 @@
 import os
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from domainbed_drm.core.errors import InputError, abridged, log
-from domainbed_drm.core.files import digest_of
-from domainbed_drm.datasets.names import composed, refuse_case_twins
+from domainbed_drm.core.store.files import digest_of
+from domainbed_drm.datasets.names import composed, refuse_near_twins
+
+if TYPE_CHECKING:
+    from domainbed_drm.datasets.ties import Ties
 
 MAX_IMAGES = 2_000_000
 _SYSTEM_NAMES = {
@@ -22,6 +27,14 @@ _SYSTEM_NAMES = {
 def is_hidden(name: str) -> bool:
     """Whether an operating system or a tool put this entry there."""
     return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
+@contextmanager
+def reading_images() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"can't read the image {error.filename}: {error.strerror}") from error
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,14 +51,15 @@ class ImageIndex:
     domains: Sequence[DomainFiles]
     ignored: Sequence[str] = field(default_factory=list)
     understanding: str = ""  # how its layout was read, in words
+    subject_of: Mapping[str, int] | None = None  # by path
+    hints: Sequence[str] = ()  # on a manifest's columns that look like subjects
+    ties: "Ties | None" = None  # of the user's own images
 
     @cached_property
     def digest(self) -> str:
         """Of the names and the file sizes, which is quick. `content.index_digest` covers the bytes."""
-        try:
+        with reading_images():
             sizes = [[os.path.getsize(path) for path in domain.paths] for domain in self.domains]
-        except OSError as error:
-            raise InputError(f"can't read the image {error.filename}: {error.strerror}") from error
         return digest_of([self.classes, [[d.name, d.labels.tolist()] for d in self.domains], sizes])
 
 
@@ -54,14 +68,18 @@ def make_index(
     images: Mapping[str, Mapping[str, Sequence[str]]],
     ignored: Sequence[str] = (),
     group_of: Mapping[str, str] | None = None,
+    has_twins: bool = False,
 ) -> ImageIndex:
-    """`images` gives paths by domain, in the domains' order, and by class. One class list serves all domains."""
+    """`images` gives paths by domain, in the domains' order, and by class. One class list serves all domains.
+
+    Names that differ as by a slip are refused, unless `has_twins`.
+    """
     if len(images) < 2:
         found = f"only one domain, {next(iter(images))!r}" if images else "no domain with images"
         raise InputError(f"{where} has {found}; domain generalization needs at least two")
     classes = sorted({name for by_class in images.values() for name, paths in by_class.items() if paths})
-    refuse_case_twins("domain", images, where, {})
-    refuse_case_twins("class", classes, where, {c: p[0] for by in images.values() for c, p in by.items() if p})
+    for kind, names in () if has_twins else (("domain", list(images)), ("class", classes)):
+        refuse_near_twins(kind, names, f". In {where}, name them alike or further apart")
     if len(classes) < 2:
         raise InputError(f"{where} has only one class, {classes[0]!r}; classification needs at least two")
     domains = []
@@ -78,12 +96,18 @@ def make_index(
 
 def find_image(place: str, written: str, folder: str) -> str:
     """The file that a manifest or a list means. `place` says where in it the path stands."""
+    if path := file_at(written, folder):
+        return path
+    raise InputError(f"{place}: the image {os.path.join(folder, written)} doesn't exist")
+
+
+def file_at(written: str, folder: str) -> str | None:
     for spelling in _spellings(written):
         path = os.path.join(folder, spelling)
         if os.path.isfile(path):
             tidy = os.path.normpath(path)  # which is another file where ".." follows a link
             return tidy if ".." not in spelling or (os.path.exists(tidy) and os.path.samefile(tidy, path)) else path
-    raise InputError(f"{place}: the image {os.path.join(folder, written)} doesn't exist")
+    return None
 
 
 def _spellings(written: str) -> Iterator[str]:

@@ -1,15 +1,14 @@
 """Works out which levels of a tree of folders are the domains and the classes. Splits and wrappers may lie between."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
 
 from domainbed_drm.core.errors import InputError, abridged, counted, log
-from domainbed_drm.core.files import sha256_of
+from domainbed_drm.datasets.images.content import contents_of_files
 from domainbed_drm.datasets.names import are_splits, composed, is_split_name
 
 _HOW_TO_SETTLE = (
@@ -198,19 +197,10 @@ def without_repeats(parts: Sequence[Sequence[str]]) -> list[str]:
     """A split such as full/ repeats others, and its copies would land in both training and validation."""
     if len(parts) == 1:
         return list(parts[0])
-    contents = _contents([path for part in parts for path in part])
+    paths = [path for part in parts for path in part]
+    contents = dict(zip(paths, contents_of_files(paths), strict=True))
     kept: list[str] = []
     for part in parts:
         seen = {contents[path] for path in kept}
         kept += [path for path in part if contents[path] not in seen]
     return kept
-
-
-def _contents(paths: Sequence[str]) -> dict[str, object]:
-    """Equal for files with equal bytes. Only those that share their size with another are read."""
-    try:
-        sizes = {path: os.path.getsize(path) for path in paths}
-        counts = Counter(sizes.values())
-        return {path: sha256_of(Path(path)) if counts[size] > 1 else size for path, size in sizes.items()}
-    except OSError as error:
-        raise InputError(f"can't read the image {error.filename}: {error.strerror}") from error

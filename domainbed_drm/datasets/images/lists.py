@@ -1,5 +1,6 @@
 """Lists images from text files of `PATH LABEL` lines, with a file for each domain, or for each domain and split."""
 
+import glob
 import os
 import re
 from collections import Counter, defaultdict
@@ -9,9 +10,9 @@ from itertools import permutations
 from pathlib import Path
 
 from domainbed_drm.core.errors import InputError, abridged, counted, log
-from domainbed_drm.core.files import read_text
+from domainbed_drm.core.store.files import read_text
 from domainbed_drm.datasets.images.folders import EXTENSIONS, entries
-from domainbed_drm.datasets.images.index import ImageIndex, find_image, is_hidden, make_index, refuse_too_many
+from domainbed_drm.datasets.images.index import ImageIndex, file_at, find_image, is_hidden, make_index, refuse_too_many
 from domainbed_drm.datasets.images.levels import without_repeats
 from domainbed_drm.datasets.names import composed, is_split_name, trimmed
 
@@ -95,11 +96,16 @@ def _add_label(label_of: dict[str, str], path: str, label: str, place: str) -> N
         raise InputError(f"{place} gives {path} the label {label}, and an earlier line gave it {label_of[path]}")
 
 
+def folders_near(file: str) -> list[str]:
+    """Where its paths may start: at its own folder, up to two levels above it, or in a folder beside either."""
+    above = Path(file).absolute().parents[:3]
+    beside = [own for folder in above[:2] for own in sorted(glob.glob(f"{glob.escape(str(folder))}/*/"))]
+    return list(dict.fromkeys(map(os.path.normpath, [*map(str, above), *beside])))
+
+
 def _base_of(first: str, file: str) -> str:
-    """Paths may start at the list's folder, up to two levels above it, or in a folder beside it."""
     above = [str(folder) for folder in Path(file).absolute().parents[:3]]
-    beside = [entry.path for folder in above[:2] for entry in entries(folder) if entry.is_dir()]
-    found = [folder for folder in above + beside if os.path.isfile(os.path.join(folder, first.replace("\\", "/")))]
+    found = [folder for folder in folders_near(file) if file_at(first, folder)]
     if len(found) > 1 and found[0] not in above:
         raise InputError(f"the paths in {file} could start at {abridged(found)}; move the list into one of them")
     return found[0] if found else above[0]

@@ -1,7 +1,8 @@
-"""From a column as it was read to numbers or to categories."""
+"""From a column as it was read to names or categories."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -9,80 +10,96 @@ import pandas as pd
 
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.datasets.names import composed, plain_text
-from domainbed_drm.datasets.tables.files import GAPS, NUMBER
 
-NO_VALUE = {gap.casefold() for gap in GAPS} | {"<na>", "nat", "\\n", "#div/0!", "#value!"}
-_NO_NUMBER = NO_VALUE | {"-", "--", "–", "—", ".", "none"}  # as categories, these mean something
-_UNITS_AND_SPACES = re.compile(r"[%$€£\s'’]")
-
-
-def as_names(column: pd.Series) -> pd.Categorical:
-    """Labels or domains. Only an empty cell is a gap, since NA and None may be names."""
-    codes, values = pd.factorize(column)
-    return _categorical(codes, [_text(value) for value in values])
+# What people and programs write for a value that they don't have.
+NO_VALUE = {"", "?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "nat", "\\n", "#div/0!", "#value!"}
+DASHES = {"-", "--", "---", "–", "—", "."}
+MAYBE_NO_VALUE = {"unknown", "unk", "missing", "unlabeled", "unlabelled", "undefined", "not available", "nil", "tbd"}
+NO_NUMBER = NO_VALUE | DASHES | {"none"}  # as categories, these mean something
+NUMERAL = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+_UNSEEN = str.maketrans("\xa0\u2007\u2009\u202f", "    ", "\0\u200b\ufeff")
 
 
-def as_categories(column: pd.Series, gaps: Collection[str] = ()) -> pd.Categorical:
-    codes, values = pd.factorize(column)
-    no_values = NO_VALUE | {_text(gap).casefold() for gap in gaps}
-    texts = [_text(value).casefold() for value in values]
-    return _categorical(codes, ["" if text in no_values else text for text in texts])
+def distinct(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Each cell's code, and by code its text. The last text is empty, for the code -1 of a gap."""
+    try:
+        codes, values = pd.factorize(column)
+    except TypeError as error:
+        raise InputError(f"the column {column.name!r} must have one text or number in each row") from error
+    return codes, [*map(_written, values.tolist()), ""]
 
 
-def as_numbers(column: pd.Series, decimal: str, gaps: Collection[str] = (), *, required: bool) -> np.ndarray | None:
-    """None for a column of text, unless `required`. Gaps are NaN."""
-    if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
-        numbers = column.to_numpy(dtype=float, na_value=np.nan)
-    elif (parsed := _parsed(column, decimal, gaps, required)) is None:
-        return None
-    else:
-        numbers = parsed
-    coded = [number for gap in gaps if (number := _number(gap, ".")) is not None]
-    is_gap = np.isinf(numbers) | np.isin(numbers, coded)
-    return np.where(is_gap, np.nan, numbers) if is_gap.any() else numbers
+def as_names(column: pd.Series, *, as_written: bool = False) -> pd.Categorical:
+    """Only an empty cell is a gap, since NA and None may be names. Unless `as_written`, 1.0 is called 1."""
+    codes, texts = distinct(column)
+    texts = list(map(spaced, texts))
+    return categorical(codes, texts if as_written else list(map(without_zeros, texts)))
 
 
-def _parsed(column: pd.Series, decimal: str, gaps: Collection[str], required: bool) -> np.ndarray | None:
-    codes, values = pd.factorize(column)
-    no_values = _NO_NUMBER | {_text(gap).casefold() for gap in gaps}
-    is_gap = [_text(value).casefold() in no_values for value in values]
-    tried = []
-    for mark in dict.fromkeys([decimal, *NUMBER]):  # one for the whole column, and the file's if it fits
-        tried.append([np.nan if gap else _number(value, mark) for value, gap in zip(values, is_gap, strict=True)])
-        if None not in tried[-1]:
-            return np.array([*tried[-1], np.nan], dtype=float)[codes]
-    numbers = min(tried, key=lambda own: own.count(None))
-    words = [place for place, number in enumerate(numbers) if number is None]
-    # As categories, numbers would lose their order without a word.
-    mixes_marks = all(any(own[place] is not None for own in tried) for place in words)
-    if required or mixes_marks or len(numbers) - len(words) >= max(10, 4 * len(words)):
-        row, word = column.index[np.argmax(codes == words[0])], plain_text(values[words[0]])
-        remedy = "" if required else " List it in the dataset option missing, or the column in categorical"
-        remedy = " The column's other numbers have the other decimal mark" if mixes_marks else remedy
-        raise InputError(f"the column {column.name!r} holds numbers, but row {row} has {word!r}.{remedy}")
-    return None
+def as_ids(column: pd.Series, gaps: Collection[str] = ()) -> pd.Categorical:
+    codes, texts = distinct(column)
+    return categorical(codes, list(map(without_zeros, without_gaps(texts, gaps, NO_NUMBER))))
 
 
-def _number(value: Any, decimal: str) -> float | None:
-    if isinstance(value, int | float | np.number) and not isinstance(value, bool):
-        return float(value)
-    text = _UNITS_AND_SPACES.sub("", str(value).lower().replace("−", "-"))
-    if NUMBER[decimal].fullmatch(text):
-        return float(text.replace("," if decimal == "." else ".", "").replace(",", "."))
-    return np.inf if text.lstrip("+-") in ("inf", "infinity") else None
+def as_categories(column: pd.Series, gaps: Collection[str] = ()) -> tuple[pd.Categorical, bool]:
+    """And whether they stay as written, which they do where letter case or zeros tell any two of them apart."""
+    codes, texts = distinct(column)
+    texts = list(map(spaced, without_gaps(texts, gaps)))
+    folded = [without_zeros(text).casefold() for text in texts]
+    is_exact = len(set(folded)) < len(set(texts))
+    return categorical(codes, texts if is_exact else folded), is_exact
 
 
-def _text(value: Any) -> str:
-    """One spelling for what a spreadsheet, a CSV file and Parquet each write in their own way."""
-    text = composed(plain_text(value.item() if isinstance(value, np.generic) else value))
-    if text.lower() in ("true", "false"):
-        return text.capitalize()
-    return re.sub(r"^(-?\d+)[.,]0{1,2}$|^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1\2", text)
+def as_known(column: pd.Series, known: Sequence[str], gaps: Collection[str], is_exact: bool | None) -> pd.Categorical:
+    """New cells, spelled as the `known` categories are. pandas may have made the number 1 of the code 01.
+
+    `is_exact` is None for a model of format 2, which takes the plainest of codes that are one number.
+    """
+    codes, texts = distinct(column)
+    by_number: dict[Decimal, list[str]] = {}
+    for name in known:
+        if re.fullmatch(NUMERAL, name):
+            by_number.setdefault(Decimal(name), []).append(name)
+    found = []
+    for text in without_gaps(texts, gaps):
+        name = text if is_exact else without_zeros(text).casefold()
+        alike = by_number.get(Decimal(text), []) if re.fullmatch(NUMERAL, text) else []
+        if len(alike) > 1 and is_exact is not None and pd.api.types.is_numeric_dtype(column):
+            raise InputError(f"the number {text} in {column.name!r} may be {' or '.join(alike)}; give it as text")
+        found.append(name if name in known else alike[0] if len(alike) == 1 else spaced(name))
+    return categorical(codes, found)
 
 
-def _categorical(codes: np.ndarray, texts: list[str]) -> pd.Categorical:
+def without_gaps(texts: Sequence[str], gaps: Collection[str], usual: set[str] = NO_VALUE) -> list[str]:
+    no_values = usual | {without_zeros(_written(gap)).casefold() for gap in gaps}
+    return ["" if without_zeros(text).casefold() in no_values else text for text in texts]
+
+
+def without_zeros(text: str) -> str:
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text) if text.endswith("0") else text
+
+
+def spaced(text: str) -> str:
+    """With plain spaces, and without the characters that nobody sees."""
+    return text.translate(_UNSEEN)
+
+
+def categorical(codes: np.ndarray, texts: Sequence[str]) -> pd.Categorical:
     """Its categories are sorted, and the empty text is a gap."""
     names = sorted(set(texts) - {""})
     places = {name: place for place, name in enumerate(names)}
-    recoded = np.array([*(places.get(text, -1) for text in texts), -1])[codes]
+    recoded = np.array([places.get(text, -1) for text in texts])[codes]
     return pd.Categorical.from_codes(recoded, pd.Index(names, dtype=object))
+
+
+def counts_of(column: pd.Categorical) -> np.ndarray:
+    """By category."""
+    return np.bincount(column.codes[column.codes >= 0], minlength=len(column.categories))
+
+
+def _written(value: Any) -> str:
+    """One spelling for what a spreadsheet, a CSV file and Parquet each write in their own way."""
+    text = composed(plain_text(value))
+    if text.lower() in ("true", "false"):
+        return text.capitalize()
+    return text[:10] if text.endswith(" 00:00:00") and re.match(r"\d{4}-\d\d-\d\d 0", text) else text

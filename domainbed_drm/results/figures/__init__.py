@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from domainbed_drm.core.errors import log
-from domainbed_drm.results.experiments import Experiment, by_dataset
-from domainbed_drm.results.figures import accuracy, heads, mixture
-from domainbed_drm.results.plotting import Drawing, add_legend, set_title
-from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, all_rows
-from domainbed_drm.results.selection import HEADINGS
+from domainbed_drm.core.errors import counted, log, note
+from domainbed_drm.core.store.files import make_folder
+from domainbed_drm.results.figures import accuracy, heads
+from domainbed_drm.results.figures.plotting import Drawing, add_legend, save_figure, set_title
+from domainbed_drm.results.selection.experiments import Experiment, by_dataset
+from domainbed_drm.results.selection.rows import TRANSDUCTIVE_MARK, all_rows, dataset_title
+from domainbed_drm.results.selection.rules import HEADINGS
 
 # Each takes a dataset's rows under one rule, and gives None where their records have nothing to show.
 _BY_RULE = [
@@ -16,7 +18,7 @@ _BY_RULE = [
     ("fig3b_entropy", "Entropy of the predictions on source and held-out domains", heads.source_and_test_entropy),
     ("fig3c_entropy_matrix", "Mean entropy on each source domain under each head", heads.entropy_matrix),
     ("head_choice", "Which head each held-out domain chooses", heads.head_choice),
-    ("mixture", "Which sources explain each held-out domain", mixture.source_weights),
+    ("mixture", "Which sources explain each held-out domain", heads.source_weights),
     ("gamma", "Test accuracy against γ", accuracy.against_gamma),
     ("draws", "Selected test accuracy against the number of draws", accuracy.against_draws),
 ]
@@ -45,9 +47,16 @@ def draw_figures(experiments: Sequence[Experiment], rules: Sequence[str]) -> Ite
             title = title.replace("accuracy", group[0].yardstick.shown.name)
             if figure.has_transductive:
                 more.append(f"{TRANSDUCTIVE_MARK} transductive")
-            lines = [f"{dataset}: {title}", "; ".join(more)] if more else [f"{dataset}: {title}"]
+            lines = [f"{dataset_title(group)}: {title}", *["; ".join(more)] * bool(more)]
             set_title(figure, *lines)
             add_legend(figure)
             yield Drawing(name, ". ".join(lines) + ".", figure)
         if not any(figure for *_, figure in found):
             log.warning("there are no figures of %s: they need finished runs that hold out one domain", dataset)
+
+
+def save_figures(drawings: Sequence[Drawing], folder: Path) -> None:
+    make_folder(folder, "--figures folder")
+    for drawing in drawings:
+        save_figure(drawing, folder)
+    note("wrote %s to %s, as PNG and PDF", counted(len(drawings), "figure"), folder)

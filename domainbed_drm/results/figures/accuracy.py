@@ -11,19 +11,19 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from domainbed_drm.core.variants import SCOPES, Choice, Family
-from domainbed_drm.results.cells import Cell, row_of
-from domainbed_drm.results.experiments import Experiment
-from domainbed_drm.results.loading import IN, OUT, RunScores
-from domainbed_drm.results.plotting import Plot, line_style, panels, plain
-from domainbed_drm.results.rows import TRANSDUCTIVE_MARK, Row, name_of, rows_of
+from domainbed_drm.results.figures.plotting import Plot, line_style, panels, plain
+from domainbed_drm.results.reading.run_scores import IN, OUT, RunScores
+from domainbed_drm.results.selection.cells import Cell, row_of
+from domainbed_drm.results.selection.experiments import Experiment
+from domainbed_drm.results.selection.rows import TRANSDUCTIVE_MARK, Row, name_of, rows_of
 
-AVERAGE_ACCURACY = "Mean test accuracy (%)"
+_MEAN_ACCURACY = "Mean test accuracy (%)"
 _MOST_POINTS = 20
 _DASHES = ("-", ":", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (1, 3)))
 # Each gives a run's values by step, for one variant.
 _CURVES: dict[str, Callable[[RunScores, int], np.ndarray]] = {
     "Training loss": lambda run, variant: run.details.losses if variant == 0 else np.full(len(run.steps), np.nan),
-    "Source validation (%)": lambda run, variant: 100 * run.scores[variant, :, :, OUT][:, run.sources].mean(axis=1),
+    "Source validation (%)": lambda run, variant: 100 * run.on_sources(variant, OUT),
     "Test accuracy (%)": lambda run, variant: 100 * run.scores[variant, :, run.test_envs[0], IN],
 }
 
@@ -33,16 +33,16 @@ def curves(group: Sequence[Experiment]) -> Plot | None:
     group = [e for e in group if any(len(run.test_envs) == 1 for run in e.runs.values())]
     if not group:
         return None
-    domains = group[0].domains
+    domains = group[0].target_names
     figure, axes = panels(len(_CURVES), len(domains), size=(3.8, 2.5), sharex=True, sharey="row")
-    rows = [Row(experiment, variant, []) for experiment in group for variant in experiment.variants]
+    rows = [Row(experiment, variant) for experiment in group for variant in experiment.variants]
     rows = [row for row in rows if row.is_headline and not row.described.afterwards]
     figure.has_transductive = any(row.is_transductive for row in rows)
     for row in rows:
         experiment, variant = row.experiment, row.variant
         runs = [run for run in experiment.runs.values() if len(run.test_envs) == 1 and variant in run.variants]
         first = min((run.draw for run in runs), default=0)
-        for target, column in enumerate(axes.T):
+        for target, column in zip(experiment.targets, axes.T, strict=True):
             own = [run for run in runs if run.test_envs == (target,) and run.draw == first]
             for panel, read in zip(column, _CURVES.values(), strict=True):
                 steps, means = _mean_by_step([(run.steps, read(run, run.variants.index(variant))) for run in own])
@@ -110,14 +110,15 @@ def against_gamma(rows: Sequence[Row], rule: str) -> Plot | None:
         column[-1].set_xticks(range(len(names)), names)
         column[-1].set_xlabel("γ (bars: standard error)")
     for panel in axes[:, 0]:
-        panel.set_ylabel(_worded(AVERAGE_ACCURACY, rows))
+        panel.set_ylabel(_worded(_MEAN_ACCURACY, rows))
     return figure
 
 
 def against_draws(rows: Sequence[Row], rule: str) -> Plot | None:
     """What the table would have shown after the first n draws."""
     rows = [row for row in rows if row.is_headline and all(row.by_domain) and not row.described.afterwards]
-    if not rows or any(row.experiment.stopped for row in rows):  # a shorter search would have kept other draws
+    # Under halving, a shorter search would have kept other draws.
+    if not rows or any(row.variant in row.experiment.cut_short for row in rows):
         return None
     figure, axes = panels(1, 1, size=(8.0, 3.6 + 0.1 * len(rows)))
     panel = axes[0, 0]
@@ -125,17 +126,17 @@ def against_draws(rows: Sequence[Row], rule: str) -> Plot | None:
     for row in rows:
         total = len(row.experiment.draws)
         counts = sorted(set(np.linspace(1, total, min(total, _MOST_POINTS)).round().astype(int).tolist()))
-        means, _ = _means_and_errors([average_after(row, rule, count) for count in counts])
+        means, _ = _means_and_errors([_average_after(row, rule, count) for count in counts])
         panel.plot(counts, means, label=plain(row.title), **_style(row, rows))
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    panel.set(xlabel="Draws of hyperparameters", ylabel=_worded(AVERAGE_ACCURACY, rows))
+    panel.set(xlabel="Draws of hyperparameters", ylabel=_worded(_MEAN_ACCURACY, rows))
     return figure
 
 
-def average_after(row: Row, rule: str, n_draws: int) -> Cell | None:
+def _average_after(row: Row, rule: str, n_draws: int) -> Cell | None:
     experiment = row.experiment
     draws = set(experiment.draws[:n_draws])
-    fewer = replace(experiment, begun={slot for slot in experiment.begun if slot[2] in draws})
+    fewer = replace(experiment, runs={slot: run for slot, run in experiment.runs.items() if slot[2] in draws})
     return next((row_of(r.by_domain)[-1] for r in rows_of(fewer, rule) if r.variant == row.variant), None)
 
 

@@ -1,15 +1,17 @@
-"""Figures of the diagnostics: the paper's Figure 3, and the choice of heads. All show the selected models."""
+"""Figures of the diagnostics: the paper's Figure 3, and how the heads are weighed. All show the selected models."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import product
 from statistics import fmean
 
 import numpy as np
 
-from domainbed_drm.results.loading import IN, OUT
-from domainbed_drm.results.plotting import Plot, grouped_bars, heatmap, panels, plain
-from domainbed_drm.results.rows import Row, name_of
-from domainbed_drm.results.selection import Selected
+from domainbed_drm.results.figures.plotting import Plot, grouped_bars, heatmap, panels, plain
+from domainbed_drm.results.reading.run_scores import IN, OUT
+from domainbed_drm.results.selection.mixtures import fitted_mixture, mixture_rows
+from domainbed_drm.results.selection.rows import Row, name_of
+from domainbed_drm.results.selection.rules import Selected
 
 ENTROPY = "Mean entropy (nats)"
 
@@ -20,13 +22,13 @@ def head_entropy(rows: Sequence[Row], rule: str) -> Plot | None:
         return None
     figure, axes = panels(1, len(rows), sharey=True)
     heads = _head_names(rows)
-    target = max(domain for row in rows for domain, by_trial in enumerate(row.by_domain) if by_trial)
+    target = max(model.target for row in rows for model in row.models)
     shown = [head for head in range(len(heads)) if head != target]
     for panel, row in zip(axes.flat, rows, strict=True):
         domains = [name + " (held out)" * (index == target) for index, name in enumerate(row.experiment.domains)]
-        values = by_domain_and_head(row, row.by_domain[target].values(), "entropy", len(heads))
+        values = by_domain_and_head(row, row.on(target).values(), "entropy", len(heads))
         grouped_bars(panel, domains, [f"Head of {heads[head]}" for head in shown], values.T[shown])
-        panel.set(title=plain(name_of(row.experiment)), xlabel="Domain of the samples")
+        panel.set(title=plain(_name(row)), xlabel="Domain of the samples")
     axes[0, 0].set_ylabel(ENTROPY)
     return figure
 
@@ -54,18 +56,17 @@ def entropy_matrix(rows: Sequence[Row], rule: str) -> Plot | None:
     if not (rows := _with_heads(rows)):
         return None
     heads = _head_names(rows)
-    matrices = [by_domain_and_head(row, _selected(row), "entropy", len(heads), sources_only=True) for row in rows]
-    return _heatmaps(rows, [name_of(row.experiment) for row in rows], matrices, "Domain of the samples", ENTROPY)
+    matrices = [by_domain_and_head(row, row.models, "entropy", len(heads), sources_only=True) for row in rows]
+    return _heatmaps(rows, list(map(_name, rows)), matrices, "Domain of the samples", ENTROPY)
 
 
 def head_choice(rows: Sequence[Row], rule: str) -> Plot | None:
     """Under the selector and scope of the algorithm's own `predict`."""
     if not (rows := _with_heads(rows)):
         return None
-    n_heads = len(_head_names(rows))
+    n_heads, targets = len(_head_names(rows)), range(len(rows[0].experiment.domains))
     matrices = [
-        np.array([by_domain_and_head(row, of.values(), "chosen", n_heads)[t] for t, of in enumerate(row.by_domain)])
-        for row in rows
+        np.array([by_domain_and_head(row, row.on(t).values(), "chosen", n_heads)[t] for t in targets]) for row in rows
     ]
     titles = [row.title for row in rows]
     if figure := _heatmaps(rows, titles, matrices, "Held-out domain", "Share of its samples", vmin=0, vmax=1):
@@ -73,12 +74,41 @@ def head_choice(rows: Sequence[Row], rule: str) -> Plot | None:
     return figure
 
 
+def source_weights(rows: Sequence[Row], rule: str) -> Plot | None:
+    """A panel for each algorithm's recommended mixture. Trials can disagree even on a sign, so errors are shown."""
+    rows = [row for row in mixture_rows(rows) if row.described.recommended]
+    if not rows:
+        return None
+    domains = rows[0].experiment.domains
+    weights = np.full((len(rows), len(domains), len(domains)), np.nan)
+    errors = weights.copy()
+    labels = [list(domains) for _ in rows]
+    for (index, row), target in product(enumerate(rows), range(len(domains))):
+        if fitted := fitted_mixture(row, target):
+            weights[index, target] = [cell.mean if cell else np.nan for cell in fitted.weights]
+            if fitted.r2.n_trials != 1:
+                errors[index, target] = [cell.stderr if cell else np.nan for cell in fitted.weights]
+            labels[index][target] += f" (R²={fitted.r2.mean:.2f})"
+    if np.isnan(weights).all():
+        return None
+    figure, axes = panels(1, len(rows), size=(max(4.2, 0.9 * len(domains)), max(2.8, 0.55 * len(domains))))
+    figure.has_transductive = True
+    for panel, row, names, matrix, own_errors in zip(axes.flat, rows, labels, weights, errors, strict=True):
+        image = heatmap(panel, names, domains, matrix, vmin=np.nanmin(weights), vmax=np.nanmax(weights))
+        for text, error in zip(panel.texts, own_errors.flat, strict=True):
+            if not np.isnan(error):
+                text.set_text(f"{text.get_text()}\n± {error:.2f}")
+        panel.set(title=plain(row.title), xlabel="Source domain")
+    axes[0, 0].set_ylabel("Held-out domain")
+    figure.colorbar(image, ax=axes, label="Weight")
+    return figure
+
+
 def prediction_entropy(row: Row) -> tuple[float, float]:
     """On the sources, and on the held-out domain."""
     pairs = [
-        (fmean(_diagnostic(s, "entropy", domain) for domain in s.run.sources), _diagnostic(s, "entropy", target))
-        for target, by_trial in enumerate(row.by_domain)
-        for s in by_trial.values()
+        (fmean(_diagnostic(s, "entropy", domain) for domain in s.run.sources), _diagnostic(s, "entropy", s.target))
+        for s in row.models
     ]
     return fmean(source for source, _ in pairs), fmean(test for _, test in pairs)
 
@@ -105,16 +135,17 @@ def _diagnostic(model: Selected, name: str, domain: int) -> float:
     return np.nan if values is None else values[model.step, domain, IN if domain in model.run.test_envs else OUT]
 
 
-def _selected(row: Row) -> list[Selected]:
-    return [selected for by_trial in row.by_domain for selected in by_trial.values()]
+def _name(row: Row) -> str:
+    """The heads are the same under every selector."""
+    return row.new_name or name_of(row.experiment)
 
 
 def _with_heads(rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if not row.variant and "head0_entropy" in _selected(row)[0].run.details.diagnostics]
+    return [row for row in rows if not row.variant and "head0_entropy" in row.models[0].run.details.diagnostics]
 
 
 def _head_names(rows: Sequence[Row]) -> list[str]:
-    runs = [_selected(row)[0].run for row in rows]
+    runs = [row.models[0].run for row in rows]
     has_pooled = any(f"head{len(run.sources)}_entropy" in run.details.diagnostics for run in runs)
     return [*runs[0].domains, *["all sources"] * has_pooled]
 

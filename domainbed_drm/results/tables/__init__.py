@@ -1,14 +1,16 @@
-"""The tables of `--table`. Each is a function from experiments to a Report."""
+"""The tables of `--table`. Each is a function from experiments to a TableSet."""
 
 from collections.abc import Callable, Sequence
 
 from domainbed_drm.core.errors import InputError, unknown
-from domainbed_drm.results.experiments import Experiment
-from domainbed_drm.results.report import Report, Request
-from domainbed_drm.results.rows import Row
+from domainbed_drm.results.selection.experiments import Experiment
+from domainbed_drm.results.selection.request import Request
+from domainbed_drm.results.selection.rows import Row
+from domainbed_drm.results.tables.base import TableSet
 from domainbed_drm.results.tables.benchmark import benchmark
 from domainbed_drm.results.tables.compare import compare
 from domainbed_drm.results.tables.complexity import complexity
+from domainbed_drm.results.tables.gains import gains
 from domainbed_drm.results.tables.hparams import hparams
 from domainbed_drm.results.tables.mixture import mixture
 from domainbed_drm.results.tables.selectors import selectors
@@ -16,27 +18,39 @@ from domainbed_drm.results.tables.single_source import single_source
 from domainbed_drm.results.tables.summary import summary
 from domainbed_drm.results.tables.train_test import train_test
 
-TABLES: dict[str, Callable[[Sequence[Experiment], Request], Report]] = {
+TABLES: dict[str, Callable[[Sequence[Experiment], Request], TableSet]] = {
     table.__name__: table
-    for table in (benchmark, summary, train_test, compare, selectors, mixture, complexity, hparams, single_source)
+    for table in (
+        benchmark,
+        summary,
+        train_test,
+        compare,
+        gains,
+        selectors,
+        mixture,
+        complexity,
+        hparams,
+        single_source,
+    )
 }
 NEED_DETAILS = ("mixture", "complexity", "hparams")
 
 
-def check_row_names(experiments: Sequence[Experiment], request: Request, reports: Sequence[Report]) -> None:
-    rows = [Row(experiment, variant, []) for experiment in experiments for variant in experiment.described]
-    given = sorted({name for report in reports for name in report.given_names})
+def check_row_names(experiments: Sequence[Experiment], request: Request, sets: Sequence[TableSet]) -> None:
+    rows = [Row(experiment, variant) for experiment in experiments for variant in experiment.described]
+    given = sorted({name for built in sets for name in built.given_names})
     for name in (*request.rows, *request.renamed):
         if name not in given and not any(name in row.spellings for row in rows):
-            raise unknown("row", name, [*(row.name for row in rows), *given])
+            raise unknown("row", name, [*(row.usual_name for row in rows), *given])
     new_names = [name.strip() for name in request.renamed.values()]
-    if "" in new_names or len(set(new_names)) < len(new_names):
+    names = [{(row.name, row.usual_name) for row in table.of} for built in sets for table in built.tables]
+    if "" in new_names or len(set(new_names)) < len(new_names) or any(len(dict(own)) < len(own) for own in names):
         raise InputError("--rename needs a name of its own for each row")
-    if request.rows and not any(table.of for report in reports for table in report.tables):
+    if request.rows and not any(table.of for built in sets for table in built.tables):
         raise InputError("this table has none of the rows that --rows names; without that flag, it shows those it has")
 
 
-def default_reports(experiments: Sequence[Experiment], request: Request) -> list[Report]:
+def default_tables(experiments: Sequence[Experiment], request: Request) -> list[TableSet]:
     """The benchmark table, and the source × target table for single-source sweeps."""
     single, usual = [], []
     for experiment in experiments:

@@ -5,11 +5,13 @@ from statistics import median
 
 import numpy as np
 
-from domainbed_drm.results.details import Details
-from domainbed_drm.results.experiments import Experiment, Slot, baseline_of, by_dataset, shared_differences
-from domainbed_drm.results.notes import setting_notes
-from domainbed_drm.results.report import Report, Request, Shown
-from domainbed_drm.results.rows import Row, dataset_title, name_of
+from domainbed_drm.results.prose.settings import setting_notes
+from domainbed_drm.results.reading.details import Details
+from domainbed_drm.results.selection.differences import baseline_of, shared_differences
+from domainbed_drm.results.selection.experiments import Experiment, Slot, by_dataset
+from domainbed_drm.results.selection.request import Request
+from domainbed_drm.results.selection.rows import Row, dataset_title, name_of
+from domainbed_drm.results.tables.base import Shown, TableSet, setting_text
 
 _NOTES = [
     "Medians over the runs of the first draw that hold out one domain. A ratio is the median over all pairs of runs "
@@ -32,10 +34,10 @@ _COSTS: list[tuple[str, str, Callable[[Details], float | None], Callable[[float]
 ]
 
 
-def complexity(experiments: Sequence[Experiment], request: Request) -> Report:
+def complexity(experiments: Sequence[Experiment], request: Request) -> TableSet:
     costs = [name + suffix for name, *_ in _COSTS for suffix in ("", "_ratio")]
-    report = Report(request=request, columns=("dataset", "algorithm", "setting", *costs))
-    headers = ["Algorithm", *(text for _, heading, *_ in _COSTS for text in (heading, f"× {request.baseline}"))]
+    built = TableSet(request=request, columns=("dataset", "algorithm", "setting", *costs))
+    headers = ["Algorithm", *(text for _, heading, *_ in _COSTS for text in (heading, f"× {request.baseline_name}"))]
     for group in by_dataset(experiments):
         shown: list[Shown] = []
         for experiment in group:
@@ -43,19 +45,19 @@ def complexity(experiments: Sequence[Experiment], request: Request) -> Report:
             if baseline and baseline.algorithm != experiment.algorithm and shared_differences(experiment, baseline):
                 baseline = None  # another backbone or batch size would make the ratios meaningless
             line: dict[str, object] = {"dataset": experiment.dataset, "algorithm": experiment.algorithm}
-            shown.append(Shown(Row(experiment, "", []), [], name_of(experiment)))
+            shown.append(Shown(Row(experiment, ""), [], name_of(experiment)))
             for name, _, read, show in _COSTS:
                 value, ratio = _cost(_by_run(experiment, read), _by_run(baseline, read) if baseline else {})
                 line |= {name: value, f"{name}_ratio": ratio}
                 shown[-1].entries.append(None if value is None else show(value))
                 shown[-1].entries.append(None if ratio is None else f"{ratio:.2f}")
-            report.lines.append(line | {"setting": experiment.label})
-        lacking = f"X: not recorded (DomainBed records only step times), or no run of {request.baseline} matches."
+            built.lines.append(line | {"setting": setting_text(experiment)})
+        lacking = f"X: not recorded (DomainBed records only step times), or no run of {request.baseline_name} matches."
         notes = _NOTES + [lacking] * any(None in row.entries for row in shown)
-        report.notes += notes
-        table = report.new_table(f"Dataset: {dataset_title(group)}, cost", headers, shown, ranked=False)
-        table.notes = notes + setting_notes(group)
-    return report
+        built.notes += notes
+        table = built.add_bare_table(f"Dataset: {dataset_title(group)}, cost", headers, shown, ranked=False)
+        table.notes = built.caution(group) + notes + setting_notes(group)
+    return built
 
 
 def _by_run(experiment: Experiment, read: Callable[[Details], float | None]) -> dict[Slot, float]:

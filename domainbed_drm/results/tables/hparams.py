@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from domainbed_drm.core.identity import run_id
-from domainbed_drm.core.records import strict
-from domainbed_drm.core.spec import RunSpec
+from domainbed_drm.core.spec.identity import run_id
+from domainbed_drm.core.spec.run_spec import RunSpec
+from domainbed_drm.core.store.records import strict
 from domainbed_drm.core.variants import Family
-from domainbed_drm.results.cells import Cell
-from domainbed_drm.results.experiments import Experiment, by_dataset
-from domainbed_drm.results.loading import RunScores
-from domainbed_drm.results.report import ROW_COLUMNS, Report, Request, Shown
-from domainbed_drm.results.rows import Row, rows_of
+from domainbed_drm.results.reading.run_scores import RunScores
+from domainbed_drm.results.selection.cells import Cell
+from domainbed_drm.results.selection.experiments import Experiment, by_dataset
+from domainbed_drm.results.selection.request import Request
+from domainbed_drm.results.selection.rows import Row, all_rows
+from domainbed_drm.results.tables.base import ROW_COLUMNS, Shown, TableSet
 
 _COLUMNS = ("test_env", "trial", "draw", "step", "chosen_variant", "validation", "test", "hparams", "command", "run")
 _HEADERS = ["Algorithm", "Held out", "Trial", "Draw", "Step", "Validation", "Test", "Drawn values", "Run"]
@@ -30,26 +31,27 @@ _DOMAINBED_FLAGS = (
 )
 
 
-def hparams(experiments: Sequence[Experiment], request: Request) -> Report:
-    report = Report(request=request, columns=(*ROW_COLUMNS, *_COLUMNS))
+def hparams(experiments: Sequence[Experiment], request: Request) -> TableSet:
+    built = TableSet(request=request, columns=(*ROW_COLUMNS, *_COLUMNS))
     for rule in request.rules:
         for group in by_dataset(experiments):
-            notes = [_NOTE, *report.explain(group, rule)]
+            every_row = [row for row in all_rows(group, rule) if row.described.family != Family.RUNS]
+            notes = [_NOTE, *built.explain(group, rule, list(filter(request.shows, every_row)))]
             for experiment in group:
                 drawn = _drawn_names(experiment)
                 shown: list[Shown] = []
                 commands: list[str] = []
-                rows = [row for row in rows_of(experiment, rule) if row.described.family != Family.RUNS]
+                rows = [row for row in every_row if row.experiment is experiment]
                 for row in rows:
-                    entries, own_commands = _add_row(report, rule, row, drawn)
+                    entries, own_commands = _add_row(built, rule, row, drawn)
                     if request.shows(row):
                         shown += entries
                         commands += own_commands
                 evaluated = [_EVALUATED_NOTE] * any(row.described.afterwards for row in rows)
                 if shown:
-                    table = report.add_table(experiment.name, rule, _HEADERS, shown, notes + evaluated)
+                    table = built.add_table(experiment.name, rule, _HEADERS, shown, notes + evaluated)
                     table.commands = list(dict.fromkeys(commands))
-    return report
+    return built
 
 
 def _drawn_names(experiment: Experiment) -> list[str]:
@@ -60,10 +62,10 @@ def _drawn_names(experiment: Experiment) -> list[str]:
     return [name for name, distinct in values.items() if len(distinct) > 1]
 
 
-def _add_row(report: Report, rule: str, row: Row, drawn: Sequence[str]) -> tuple[list[Shown], list[str]]:
+def _add_row(built: TableSet, rule: str, row: Row, drawn: Sequence[str]) -> tuple[list[Shown], list[str]]:
     entries = []
     commands = []
-    for domain, by_trial in zip(row.experiment.domains, row.by_domain, strict=True):
+    for domain, by_trial in zip(row.experiment.target_names, row.by_domain, strict=True):
         for trial, chosen in by_trial.items():
             run, test = chosen.run, 100 * chosen.test
             validation = (100 if run.yardstick.select_by.higher_is_better else -100) * chosen.validation
@@ -74,7 +76,7 @@ def _add_row(report: Report, rule: str, row: Row, drawn: Sequence[str]) -> tuple
             name = job_id[:8]
             commands.append(rerun_command(run, f"rerun/{name}"))
             line = (domain, trial, run.draw, step, run.variants[chosen.variant], validation, test, values, commands[-1])
-            report.add_line(rule, row, **dict(zip(_COLUMNS, (*line, job_id), strict=True)))
+            built.add_line(rule, row, **dict(zip(_COLUMNS, (*line, job_id), strict=True)))
             listing = ", ".join(f"{key}={_short(values[key])}" for key in (*drawn, *chosen_too) if key in values) or "-"
             cells = [Cell(validation, None, 1), Cell(test, None, 1, chosen.diverged)]
             entries.append(Shown(row, [domain, str(trial), str(run.draw), str(step), *cells, listing, name]))

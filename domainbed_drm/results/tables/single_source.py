@@ -4,28 +4,29 @@ from collections.abc import Sequence
 from itertools import product
 
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.results.cells import row_of
-from domainbed_drm.results.experiments import Experiment, by_dataset
-from domainbed_drm.results.notes import missing_note, unscored_notes
-from domainbed_drm.results.report import AVERAGE, CELL_COLUMNS, ROW_COLUMNS, Report, Request, Shown, for_reading
-from domainbed_drm.results.rows import Row, dataset_title
-from domainbed_drm.results.selection import select
+from domainbed_drm.results.prose.gaps import missing_note, unscored_notes
+from domainbed_drm.results.selection.cells import row_of
+from domainbed_drm.results.selection.experiments import AVERAGE, Experiment, by_dataset
+from domainbed_drm.results.selection.request import Request
+from domainbed_drm.results.selection.rows import Row, dataset_title
+from domainbed_drm.results.selection.rules import select
+from domainbed_drm.results.tables.base import CELL_COLUMNS, ROW_COLUMNS, Shown, TableSet, for_reading
 
 
-def single_source(experiments: Sequence[Experiment], request: Request) -> Report:
+def single_source(experiments: Sequence[Experiment], request: Request) -> TableSet:
     eligible = [e for e in experiments if e.holds_out(len(e.domains) - 1)]
     if not eligible:
         raise InputError("--table single_source needs runs with one source domain (launch --single_source)")
-    report = Report(request=request, columns=(*ROW_COLUMNS, "source_env", "test_env", *CELL_COLUMNS))
+    built = TableSet(request=request, columns=(*ROW_COLUMNS, "source_env", "test_env", *CELL_COLUMNS))
     if "leave_one_out" in request.rules:
-        report.notes.append("Leave-one-out selection needs a second source, so single-source runs have none.")
+        built.notes.append("Leave-one-out selection needs a second source, so single-source runs have none.")
     for rule in (rule for rule in request.rules if rule != "leave_one_out"):
         for group in by_dataset(eligible):
-            _add_dataset(report, rule, group)
-    return report
+            _add_dataset(built, rule, group)
+    return built
 
 
-def _add_dataset(report: Report, rule: str, group: Sequence[Experiment]) -> None:
+def _add_dataset(built: TableSet, rule: str, group: Sequence[Experiment]) -> None:
     domains = range(len(group[0].domains))
     held_out = [tuple(domain for domain in domains if domain != source) for source in domains]
     shown, missing = [], []
@@ -37,9 +38,10 @@ def _add_dataset(report: Report, rule: str, group: Sequence[Experiment]) -> None
             by_target = [select(experiment, rule, targets, target).get(variant, {}) for target in targets]
             row = Row(experiment, variant, by_target, experiment.domains[source])
             cells = row_of(by_target)
-            report.add_cells(rule, row, [*cells[:source], None, *cells[source:]], source_env=row.source)
+            for column, cell in zip([*(experiment.domains[target] for target in targets), AVERAGE], cells, strict=True):
+                built.add_cell(rule, row, column, cell, source_env=row.source)
             entries = for_reading(cells)
             shown.append(Shown(row, [row.source, *entries[:source], "-", *entries[source:]]))
     title = f"Dataset: {dataset_title(group)}, single source (rows) × target (columns)"
     headers = ["Algorithm", "Source", *group[0].domains, AVERAGE]
-    report.add_table(title, rule, headers, shown, report.explain(group, rule, missing))
+    built.add_table(title, rule, headers, shown, built.explain(group, rule, [row.of for row in shown], missing))

@@ -7,9 +7,9 @@ from typing import ClassVar, NamedTuple
 from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import InputError, abridged, log
 from domainbed_drm.core.registry import LAUNCHERS
-from domainbed_drm.sweep.halving import Halving
-from domainbed_drm.sweep.jobs import Job
-from domainbed_drm.sweep.options import SweepOptions
+from domainbed_drm.sweep.planning.halving import Halving
+from domainbed_drm.sweep.planning.jobs import Job
+from domainbed_drm.sweep.planning.sweep_options import SweepOptions
 
 
 class QueueUnavailable(InputError):
@@ -33,6 +33,9 @@ class Launcher:
     def waits(self) -> bool:
         """False if `run` only hands the jobs on, so that unfinished ones are no failure."""
         return True
+
+    def warm_up(self) -> None:
+        """Begin what takes long, in the background. It is called before the checks, so no job may follow."""
 
     def check(self) -> str:
         """Raise InputError if jobs can't be run here. Otherwise say where they will run."""
@@ -83,5 +86,12 @@ def refuse_live_classes(launcher: str, classes: Mapping[tuple[str, str], type]) 
         )
 
 
+def launcher_class(name: str) -> type[Launcher]:
+    cls = LAUNCHERS[name]
+    if not issubclass(cls, Launcher):
+        raise InputError(f"the launcher {name} must be a subclass of domainbed_drm.sweep.Launcher")
+    return cls
+
+
 def launcher_classes() -> list[type[Launcher]]:
-    return [LAUNCHERS[name] for name in LAUNCHERS if issubclass(LAUNCHERS[name], Launcher)]
+    return [launcher_class(name) for name in LAUNCHERS]

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from domainbed_drm.sweep.jobs import Job
 from domainbed_drm.sweep.launchers.base import JobEnd, Launcher
+from domainbed_drm.sweep.planning.jobs import Job
 
 
 class DummyLauncher(Launcher):

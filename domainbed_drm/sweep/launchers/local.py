@@ -3,8 +3,8 @@
 from domainbed_drm.core.errors import log
 from domainbed_drm.core.processes import usable_cores
 from domainbed_drm.sweep.launchers.multi_gpu import refuse_unusable, visible_gpus
-from domainbed_drm.sweep.launchers.pool import Pool
-from domainbed_drm.sweep.launchers.pooled import PoolLauncher
+from domainbed_drm.sweep.launchers.pool.launcher import PoolLauncher
+from domainbed_drm.sweep.launchers.pool.scheduler import Pool
 
 MOST_DEFAULT_WORKERS = 8
 

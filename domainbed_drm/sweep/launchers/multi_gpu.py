@@ -1,18 +1,18 @@
 """The pool over this machine's GPUs."""
 
 import os
-import subprocess
-import sys
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from itertools import takewhile
 
 from domainbed_drm.core.errors import InputError, counted
-from domainbed_drm.core.processes import exit_reason
-from domainbed_drm.sweep.launchers.pool import Pool
-from domainbed_drm.sweep.launchers.pooled import PoolLauncher
+from domainbed_drm.core.processes import usable_cores
+from domainbed_drm.sweep.launchers.pool.launcher import PoolLauncher
+from domainbed_drm.sweep.launchers.pool.messages import Answer
+from domainbed_drm.sweep.launchers.pool.scheduler import Pool
+from domainbed_drm.sweep.launchers.pool.worker_handle import WorkerProcess
 
-SECONDS_TO_PROBE = 300  # torch may be imported from a slow, shared disk
+SECONDS_TO_PROBE = 300  # CUDA's libraries may come from a slow, shared disk
 
 
 def visible_gpus() -> list[str]:
@@ -27,30 +27,23 @@ def visible_gpus() -> list[str]:
     return list(takewhile(lambda entry: entry.isdigit() or entry.startswith(("GPU-", "MIG-")), entries))
 
 
-def on_each_gpu(module: str, gpus: Sequence[str]) -> list[subprocess.CompletedProcess[str]]:
-    """Runs the module once for each, all at once, in processes that see only their GPU. So this one starts no CUDA."""
-
-    def run(gpu: str) -> subprocess.CompletedProcess[str]:
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": gpu, "PYTHONPATH": os.pathsep.join(sys.path)}
-        command = [sys.executable, "-m", module]
-        try:
-            return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=SECONDS_TO_PROBE)
-        except subprocess.TimeoutExpired:
-            return subprocess.CompletedProcess(command, 1, "", f"it gave no answer in {SECONDS_TO_PROBE} s")
-
-    with ThreadPoolExecutor(len(gpus) or 1) as threads:
-        return list(threads.map(run, gpus))
-
-
-def last_words(ended: subprocess.CompletedProcess[str]) -> str:
-    return ended.stderr.strip().rpartition("\n")[2] or f"its process {exit_reason(ended.returncode)}"
+def on_each_gpu(question: Callable[[], object], gpus: Sequence[str]) -> list[Answer]:
+    """Calls it once for each, all at once, in workers that see only their GPU. So this process starts no CUDA."""
+    cores = max(1, usable_cores() // max(1, len(gpus)))
+    with ExitStack() as stack:
+        workers = [stack.enter_context(closing(WorkerProcess(gpu, cores))) for gpu in gpus]
+        for worker in workers:
+            worker.start(question)
+        return [worker.wait_for_answer(SECONDS_TO_PROBE) for worker in workers]
 
 
 def refuse_unusable(gpus: Sequence[str]) -> None:
     """That a GPU is listed proves nothing, so each runs a small kernel."""
-    for gpu, ended in zip(gpus, on_each_gpu("domainbed_drm.runtime.gpu", gpus), strict=True):
-        if ended.returncode:
-            raise InputError(f"GPU {gpu} doesn't work: {last_words(ended)}")
+    from domainbed_drm.runtime.gpu import require_gpu
+
+    for gpu, answer in zip(gpus, on_each_gpu(require_gpu, gpus), strict=True):
+        if answer.error:
+            raise InputError(f"GPU {gpu} doesn't work: {answer.error}")
 
 
 def refuse_numbered_device(device: str) -> None:

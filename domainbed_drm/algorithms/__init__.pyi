@@ -1,0 +1,10 @@
+from .alignment import CORAL as CORAL
+from .base import Algorithm as Algorithm
+from .base import Prediction as Prediction
+from .base import SplitRule as SplitRule
+from .drm.model import DRM as DRM
+from .drm.selectors import Selector as Selector
+from .erm import ERM as ERM
+from .fit_once import FitsOnce as FitsOnce
+from .invariance import IRM as IRM
+from .scikit_learn import ScikitLearnClassifier as ScikitLearnClassifier

@@ -1,0 +1,1 @@
+"""python -m domainbed_drm check"""

@@ -1,0 +1,1 @@
+"""From folders and packs to each run's scores."""

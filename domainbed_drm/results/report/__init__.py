@@ -1,0 +1,1 @@
+"""`--report`: one HTML page with the findings, and all tables and figures."""

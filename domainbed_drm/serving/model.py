@@ -1,0 +1,185 @@
+"""A trained model in use: from raw inputs to the names of classes."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from domainbed_drm.algorithms.base import Trainable, as_class_logits, evaluating
+from domainbed_drm.core.console import progress_bar
+from domainbed_drm.core.errors import InputError, note
+from domainbed_drm.core.store.files import check_output_file
+from domainbed_drm.runtime.module_state import cpu_copy, device_of
+from domainbed_drm.runtime.tensor_files import save_tensors
+from domainbed_drm.serving.adapted_head import fit_head, predict_with_head
+from domainbed_drm.serving.raw_inputs import RawInputs, Samples
+from domainbed_drm.serving.weights_place import without_weights_path
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_OWN_ATTRIBUTES = ("algorithm", "preprocessing", "classes", "sources", "training", "_saved")
+TARGET_HEAD = "target_head"
+
+
+class Model(nn.Module):
+    """What `load_model` gives. Any other attribute is the algorithm's, such as DRM's `head_logits` or a plugin's own.
+
+    `preprocessing` turns raw inputs into the tensors that the algorithm was trained on. Raw inputs are image files,
+    folders and PIL images; or a DataFrame, an array, texts or a table's file.
+    """
+
+    algorithm: Trainable
+    preprocessing: RawInputs
+    classes: list[Any]
+    sources: list[str]
+    _saved: dict[str, Any]  # what its file holds beside the weights
+
+    def __init__(
+        self,
+        algorithm: Trainable,
+        preprocessing: RawInputs,
+        classes: Sequence[str],
+        sources: Sequence[str],
+        saved: Mapping[str, Any] | None = None,
+    ):
+        super().__init__()
+        self._saved = {
+            key: value for key, value in (saved or {}).items() if key not in ("model_dict", "format_version")
+        }
+        self.algorithm, self.preprocessing = algorithm, preprocessing
+        self.classes, self.sources = preprocessing.typed(classes), list(sources)
+        self.eval()
+
+    def predict(self, x: Tensor) -> Tensor:
+        """Logits for prepared inputs, in the order of `classes`."""
+        if not isinstance(x, Tensor) and self.preprocessing.is_raw(x):
+            raise InputError("predict takes a prepared tensor; give raw inputs to classify or predict_proba")
+        return self._with_weights(x)[0] if TARGET_HEAD in self._saved else self.algorithm.predict(x)
+
+    def predict_proba(self, inputs: Any) -> np.ndarray:
+        """Of the shape (samples, classes), for all that `classify` takes."""
+        outcomes = self._outcomes(*self._samples(inputs))
+        return torch.cat([probabilities for probabilities, _ in outcomes]).numpy()
+
+    def classify(self, inputs: Any) -> "pd.DataFrame":
+        """A row for each raw input, with its `class`, that class's probability as `confidence`, and DRM's weights.
+
+        For a model of images or of a plugin's dataset, a tensor counts as prepared.
+        """
+        import pandas as pd
+
+        reader, samples = self._samples(inputs)
+        batches = [(*probabilities.max(dim=1), own) for probabilities, own in self._outcomes(reader, samples)]
+        confidence, predicted, weights = (torch.cat(column).numpy() for column in zip(*batches, strict=True))
+        columns = {"class": pd.Series(self.classes).to_numpy()[predicted], "confidence": confidence}
+        for head, own in zip([*self.sources, "pooled"], weights.T, strict=False):
+            columns[f"weight_{head}"] = own
+        found = pd.DataFrame(columns, samples.names.index)
+        return pd.concat([samples.names.drop(columns=found.columns, errors="ignore"), found], axis=1)
+
+    def adapt(self, unlabelled: Any, *args: Any, **kwargs: Any) -> Any:
+        """Fits this model to one domain, given as all that `classify` takes or as batches of tensors.
+
+        `adapt(inputs, "target_head", labels=None)` returns a sentence on what it did. `labels` has one for each input,
+        and None or NaN where it is unknown. Any other call is the algorithm's own `adapt`, such as DRM's for `mix`.
+        """
+        variant = args[0] if args else kwargs.get("variant")
+        if isinstance(variant, str) and variant == TARGET_HEAD:
+            return self._fit_head(unlabelled, *args, **kwargs)
+        adapt: Any = getattr(self.algorithm, "adapt", None)
+        if adapt is None:
+            name = type(self.algorithm).__name__
+            raise InputError(
+                f"mix needs a model of DRM's family, and this is one of {name}; try the variant target_head"
+            )
+        reader = self.preprocessing
+        if reader.is_raw(unlabelled):
+            unlabelled = self._batches(reader, reader.samples(unlabelled), "Adapting")
+        elif reader.TENSORS_ARE_RAW:
+            unlabelled = _prepared_batches(reader, unlabelled)
+        outcome = adapt(unlabelled, *args, **kwargs)
+        self._saved.pop(TARGET_HEAD, None)
+        return outcome
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes or replaces a file for `load_model` and `predict`, with whatever `adapt` has fitted."""
+        if "args" not in self._saved:
+            raise InputError("only a model from load_model or fit_model can be saved")
+        check_output_file(Path(path), "the model's path")
+        hparams = without_weights_path(self._saved["model_hparams"])
+        save_tensors(Path(path), self._saved | {"model_hparams": hparams, "model_dict": cpu_copy(self.state_dict())})
+        head = "with its head for the target" if TARGET_HEAD in self._saved else "which has no head for a target"
+        note("saved the model, %s, as %s", head, path)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """As `predict`."""
+        return self.predict(x)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The algorithm's, under the same keys as in a model file."""
+        return self.algorithm.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        own = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
+        state_dict.update({f"{prefix}algorithm.{key.removeprefix(prefix)}": value for key, value in own.items()})
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # With the algorithm's __deepcopy__, a copy of the model would be a copy of the algorithm alone.
+        if name in _OWN_ATTRIBUTES or name.startswith("__"):
+            return super().__getattr__(name)
+        return getattr(self.algorithm, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OWN_ATTRIBUTES or hasattr(type(self), name) or name in vars(self):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.algorithm, name, value)
+
+    def _fit_head(self, inputs: Any, variant: str, labels: Any = None) -> str:
+        if isinstance(inputs, Tensor) or self.preprocessing.is_raw(inputs):
+            batches = self._batches(*self._samples(inputs), "Adapting")
+        else:
+            reader = self.preprocessing if self.preprocessing.TENSORS_ARE_RAW else RawInputs()
+            batches = (x.to(device_of(self)) for x in _prepared_batches(reader, inputs))
+        self._saved[TARGET_HEAD], sentence = fit_head(self.algorithm, self._saved, batches, labels)
+        note("%s", sentence)
+        return sentence
+
+    def _with_weights(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if TARGET_HEAD in self._saved:
+            return predict_with_head(self.algorithm, self._saved[TARGET_HEAD], x)
+        return self.algorithm.predict_with_weights(x)
+
+    def _samples(self, inputs: Any) -> tuple[RawInputs, Samples]:
+        is_prepared = isinstance(inputs, Tensor) and not self.preprocessing.TENSORS_ARE_RAW
+        reader = RawInputs() if is_prepared else self.preprocessing
+        return reader, reader.samples(inputs)
+
+    def _batches(self, reader: RawInputs, samples: Samples, title: str) -> Iterator[Tensor]:
+        size = self.algorithm.eval_batch_size(reader.BATCH_SIZE)
+        with progress_bar(len(samples.items), reader.UNIT, title) as progress:
+            for start in range(0, len(samples.items), size):
+                x = reader.tensors(samples.items[start : start + size])
+                yield x.to(device_of(self))
+                progress.update(len(x))
+
+    def _outcomes(self, reader: RawInputs, samples: Samples) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each batch's probabilities and its heads' weights, both with a row for each sample."""
+        for x in self._batches(reader, samples, "Classifying"):
+            with evaluating(self):
+                logits, weights = self._with_weights(x)
+            probabilities = as_class_logits(logits[None], len(x))[0].softmax(dim=1)
+            if probabilities.isnan().any():
+                raise InputError("the model's logits aren't finite for some of these inputs; did its training diverge?")
+            yield probabilities.cpu().double(), weights.T.cpu().double()
+
+
+def _prepared_batches(reader: RawInputs, batches: Any) -> Iterator[Tensor]:
+    for batch in batches:
+        yield reader(batch[0] if isinstance(batch, list | tuple) else batch)  # as a DataLoader gives it

@@ -1,0 +1,1 @@
+"""What follows a sweep: scoring its models anew, trimming them, and fitting one model for use."""

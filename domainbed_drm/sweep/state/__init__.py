@@ -1,0 +1,1 @@
+"""A sweep's folder, and how far its jobs are."""

@@ -1,0 +1,119 @@
+"""Where a sweep stands."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+from tabulate import tabulate
+
+from domainbed_drm.core.errors import InputError, counted
+from domainbed_drm.core.spec.identity import setting_of
+from domainbed_drm.core.store.records import RESULTS, read_records
+from domainbed_drm.sweep.state.sweep_folder import PlannedJob, State, SweepFolder
+
+_RUNS_TO_TIME = 30  # of each dataset and algorithm
+_MOST_KINDS_SHOWN = 10
+
+
+def summarise(sweep: SweepFolder) -> dict[str, Any]:
+    planned = sweep.planned_jobs()
+    planned |= {
+        name: job for name in os.listdir(sweep.path) if name not in planned and (job := _unplanned(sweep, name))
+    }
+    if not planned:
+        raise InputError(f"{sweep.path} holds no sweep: nothing was launched there")
+    jobs: list[dict[str, Any]] = []
+    seconds_per_step: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for job_id, state in sweep.states(planned).items():
+        job = planned[job_id]
+        entry = job._asdict() | {"state": state, "output_dir": f"{sweep.path}/{job_id}", "steps_done": 0}
+        timings = seconds_per_step[job.dataset, job.algorithm]
+        if state != State.NOT_LAUNCHED and (state != State.DONE or len(timings) < _RUNS_TO_TIME):
+            progress = sweep.run(job_id).progress()
+            entry["steps_done"] = progress["steps"]
+            if progress["steps"] > 1 or (state == State.DONE and progress["steps"]):  # step 0 is mostly evaluation
+                timings.append(progress["seconds"] / progress["steps"])
+        if state == State.DONE:
+            entry["steps_done"] = job.steps
+        elif state == State.STOPPED:
+            entry["steps"] = entry["steps_done"]
+        elif state == State.FAILED:
+            run = sweep.run(job_id)
+            entry |= {"error": run.failure() or "unknown", "error_kind": run.failure_kind(), "log": str(run.err_log)}
+        jobs.append(entry)
+
+    counts = Counter(job["state"] for job in jobs)
+    rates = {key: fmean(timings) for key, timings in seconds_per_step.items() if timings}
+    work_left = None
+    if rates:
+        usual = fmean(rates.values())
+        unfinished = (job for job in jobs if job["state"] not in (State.DONE, State.FAILED))
+        work_left = sum(
+            (j["steps"] - j["steps_done"]) * rates.get((j["dataset"], j["algorithm"]), usual) for j in unfinished
+        )
+    return {state.value: counts[state] for state in State} | {
+        "progress": sum(job["steps_done"] for job in jobs) / max(1, sum(job["steps"] for job in jobs)),
+        "seconds_left": None if work_left is None else work_left / max(1, counts[State.RUNNING]),
+        "jobs": jobs,
+    }
+
+
+def _unplanned(sweep: SweepFolder, name: str) -> PlannedJob | None:
+    """A run that `train` or DomainBed put into the folder."""
+    if name.startswith(".") or not os.path.isfile(sweep.path / name / RESULTS):
+        return None
+    run = sweep.run(name)
+    try:
+        args = (run.header() or next(read_records(run.results)))["args"]
+        facts = (args[field] for field in PlannedJob._fields[1:-1])
+        return PlannedJob(name, *facts, setting_of(args).get("steps", 1) or 0)  # type: ignore[call-arg]
+    except (StopIteration, KeyError, OSError):
+        return None
+
+
+def status_text(summary: dict[str, Any]) -> str:
+    groups: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    failures = defaultdict(list)
+    for job in summary["jobs"]:
+        groups[job["dataset"], job["algorithm"]][job["state"]] += 1
+        if "error" in job:
+            failures[job["error_kind"]].append(job)
+    states = [state for state in State if state != State.STOPPED or summary[state]]
+    rows = [[*key, *(counts[state] for state in states)] for key, counts in sorted(groups.items())]
+    rows.append(["all", "", *(summary[state] for state in states)])
+    lines = [
+        tabulate(
+            rows, ["dataset", "algorithm", *(state.replace("_", " ") for state in states)], disable_numparse=[0, 1]
+        )
+    ]
+
+    total = counted(len(summary["jobs"]), "job")
+    stopped = f", and {summary['stopped']:,} stopped by halving" * bool(summary["stopped"])
+    progress = f"\n{summary['done']:,} of {total} done{stopped}; {summary['progress']:.1%} of the steps."
+    if summary["done"] + summary["stopped"] + summary["failed"] == len(summary["jobs"]):
+        lines.append(progress)
+    elif summary["seconds_left"] is None:
+        lines.append(f"{progress} Time left: not known yet.")
+    else:
+        pace = f"with {summary['running']} running" if summary["running"] else "for one worker; none is running"
+        lines.append(f"{progress} Time left: about {_duration(summary['seconds_left'])}, {pace}.")
+    for failed in sorted(failures.values(), key=len, reverse=True)[:_MOST_KINDS_SHOWN]:
+        lines.append(f"\n{counted(len(failed), 'job')} failed: {failed[0]['error']}\n  log: {failed[0]['log']}")
+    if len(failures) > _MOST_KINDS_SHOWN:
+        lines.append(f"\n--format json lists all {len(failures):,} causes.")
+    if evaluations := summary.get("evaluations"):
+        lines.append(f"\nThe jobs of sweep evaluate: {states_text(evaluations)}.")
+    return "\n".join(lines)
+
+
+def states_text(counts: Mapping[Any, int]) -> str:
+    return ", ".join(f"{counts[state]:,} {state.replace('_', ' ')}" for state in State if counts[state]) or "none"
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.0f} {unit}"
+    return f"{seconds:.0f} s"

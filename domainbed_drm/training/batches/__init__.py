@@ -1,0 +1,1 @@
+"""From a dataset to a step's batches: splitting, caching, sampling and loading."""

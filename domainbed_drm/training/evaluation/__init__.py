@@ -1,0 +1,1 @@
+"""From a model and a split to the scores in a record."""

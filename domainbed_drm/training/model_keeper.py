@@ -1,0 +1,112 @@
+"""Writes a run's model files, which `serving` reads."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from domainbed_drm.adapters.base import Sources
+from domainbed_drm.adapters.heads.readout import check_readable, read_sources
+from domainbed_drm.algorithms.base import Trainable, evaluating
+from domainbed_drm.core.errors import InputError
+from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.spec.run_spec import RunSpec
+from domainbed_drm.core.store.portable import portable_args
+from domainbed_drm.runtime.module_state import cpu_copy, load_weights, plain_numbers, set_numbers
+from domainbed_drm.runtime.randomness import side_stream
+from domainbed_drm.runtime.tensor_files import save_tensors
+from domainbed_drm.serving.adapted_head import head_checksum
+from domainbed_drm.serving.weights_place import remember_weights, without_weights_path
+from domainbed_drm.training.batches.run_data import RunData
+from domainbed_drm.training.evaluation.tally import Evaluation
+
+# Relative paths, and the names of ignored columns.
+_LEFT_OUT: dict[str, Any] = {"output_dir": "", "data_dir": "datasets", "cache_dir": None, "dataset_options": {}}
+
+
+class ModelKeeper:
+    """Writes a run's model files. A hook's model gets its own, as model+NAME.pkl, if it is a copy of the algorithm."""
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        args: dict[str, Any],
+        hparams: Hparams,
+        data: RunData,
+        untrained: nn.Module,
+        sources: Callable[[], Sources],
+    ):
+        self.spec, self._sources = spec, sources
+        self._first_numbers = plain_numbers(untrained)
+        self.best: dict[str, dict[str, Any]] = {}  # by variant
+        if not spec.skip_model_save:
+            remember_weights(args, hparams)
+        self._description = {
+            "args": portable_args(args) | _LEFT_OUT,
+            "input_kind": data.sample_shape.kind.name,
+            "input_dtype": data.sample_shape.dtype,
+            "model_input_shape": tuple(data.input_shape),
+            "model_num_classes": len(data.classes),
+            "model_num_domains": len(spec.sources),
+            "model_hparams": without_weights_path(hparams),
+            "sources": [spec.info.domains[domain] for domain in spec.sources],
+            "classes": data.classes,
+            "image_shape": tuple(data.sample_shape),
+            "preprocessing": data.preprocessing and asdict(data.preprocessing),
+            "encoding": data.encoding and asdict(data.encoding),
+            "backbone_digest": data.frozen.digest if data.frozen else "",
+        }
+
+    def after_record(self, step: int, models: Mapping[str, Any], evaluation: Evaluation) -> None:
+        """`models` is by variant, with the algorithm under the empty name."""
+        spec, is_last = self.spec, evaluation.is_last
+        if spec.skip_model_save:
+            return
+        for name, model in models.items():
+            if type(model) is not type(models[""]):
+                continue
+            if spec.keeps_best_model and name in evaluation.improved:
+                self.best[name] = self._snapshot(step, model)
+            if spec.save_model_every_checkpoint:
+                self._write(f"model_step{step}", name, self._snapshot(step, model), model)
+            if is_last:
+                self._write("model", name, self._snapshot(step, model), model)
+        for name in evaluation.recommended:  # it has a best step of its own, and that is what the tables score
+            if spec.keeps_best_model and name in evaluation.improved:
+                self.best[name] = self._snapshot(step, models[""])
+        for name, snapshot in self.best.items() if is_last and spec.keeps_best_model else ():
+            self._write("model_best", name, snapshot, models[""])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.best
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.best = dict(state)
+
+    def _snapshot(self, step: int, model: nn.Module) -> dict[str, Any]:
+        # Only those that training has changed, since the others may follow hyperparameters that a loader replaces.
+        numbers = dict(plain_numbers(model).items() - self._first_numbers.items())
+        return {"step": step, "model_dict": cpu_copy(model.state_dict()), "numbers": dict(sorted(numbers.items()))}
+
+    def _write(self, stem: str, variant: str, snapshot: dict[str, Any], like: Trainable) -> None:
+        name = f"{stem}+{variant}.pkl" if variant else f"{stem}.pkl"
+        is_for_use = not self.spec.test_envs and stem == "model_best"  # as fit makes it
+        if is_for_use or "target_head" in self.spec.adapters:  # other runs are spared a pass over the sources
+            snapshot = snapshot | self._for_target_head(snapshot, like)
+        save_tensors(Path(self.spec.output_dir, name), self._description | snapshot)
+
+    def _for_target_head(self, snapshot: Mapping[str, Any], like: Trainable) -> dict[str, Any]:
+        try:
+            check_readable(like)
+            model = copy.deepcopy(like)
+            load_weights(model, snapshot["model_dict"])
+            set_numbers(model, self._first_numbers | snapshot.get("numbers", {}))
+            with side_stream(0), evaluating(model):
+                summary = read_sources(model, self._sources()).summary
+        except InputError:  # it is a good model all the same, and `adapt` says why it can't be adapted
+            return {}
+        label = self.spec.dataset_options.get("label", "label")
+        return {"source_summary": summary._asdict(), "head_checksum": head_checksum(model), "label_column": label}
