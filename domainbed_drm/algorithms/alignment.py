@@ -1,8 +1,7 @@
 """Methods that pull the source domains' feature distributions together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import combinations
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,34 +11,31 @@ from domainbed_drm.algorithms.erm import ERM
 from domainbed_drm.algorithms.parts import descend, domain_losses, forward_apart
 from domainbed_drm.core.hparams import Hparam, at_least
 
-T = TypeVar("T")
-
 MMD_GAMMA = Hparam(1.0, lambda r: 10 ** r.uniform(-1, 1), check=at_least(0))
 
 
-def _mean_over_pairs(distance: Callable[[T, T], Tensor], items: Sequence[T]) -> Tensor:
-    return torch.stack([distance(a, b) for a, b in combinations(items, 2)]).mean()
+def _mean_squared_gap(items: Sequence[Tensor]) -> Tensor:
+    """Over all pairs, which is twice the variance. So the work grows with the domains, and not with their pairs."""
+    stacked = torch.stack(list(items))
+    return 2 * (stacked - stacked.mean(dim=0)).square().sum(dim=0).mean() / (len(items) - 1)
 
 
 def coral_penalty(features: Sequence[Tensor]) -> Tensor:
     """The mean squared gap between two domains' feature means plus that between their covariances."""
     if len(features) < 2:
         return features[0].new_zeros(())
-
-    def gap(a: Tensor, b: Tensor) -> Tensor:
-        return (a - b).square().mean()
-
     means = [f.mean(dim=0) for f in features]
     # Scaled so that rootᵀ·root is the covariance.
     roots = [(f - mean) / (len(f) - 1) ** 0.5 for f, mean in zip(features, means, strict=True)]
     sizes, width = [len(f) for f in features], features[0].shape[1]
-    if sum(sizes) >= width:
-        return _mean_over_pairs(gap, means) + _mean_over_pairs(gap, [root.T @ root for root in roots])
+    if sum(sizes) ** 2 >= len(features) * width**2:
+        return _mean_squared_gap(means) + _mean_squared_gap([root.T @ root for root in roots])
     # ⟨AᵀA, BᵀB⟩ = ‖ABᵀ‖², so small batches need no width × width matrix.
     joined = torch.cat(roots)
-    inner = [[block.sum() for block in row.split(sizes, dim=1)] for row in (joined @ joined.T).square().split(sizes)]
-    spread = _mean_over_pairs(lambda i, j: inner[i][i] + inner[j][j] - 2 * inner[i][j], range(len(features)))
-    return _mean_over_pairs(gap, means) + spread / width**2
+    squares = (joined @ joined.T).square()
+    within = (squares * torch.block_diag(*(squares.new_ones(size, size) for size in sizes))).sum()
+    spread = 2 * (within - squares.sum() / len(features)) / (len(features) - 1)
+    return _mean_squared_gap(means) + spread / width**2
 
 
 class FeatureAlignment(ERM):
@@ -77,7 +73,8 @@ def mmd_penalty(features: Sequence[Tensor]) -> Tensor:
         return (-rates[:, None, None] * distances).exp().sum(dim=0).mean()
 
     within = [similarity(i, i) for i in range(len(features))]
-    return _mean_over_pairs(lambda i, j: within[i] + within[j] - 2 * similarity(i, j), range(len(features)))
+    pairs = combinations(range(len(features)), 2)
+    return torch.stack([within[i] + within[j] - 2 * similarity(i, j) for i, j in pairs]).mean()
 
 
 class MMD(FeatureAlignment):
