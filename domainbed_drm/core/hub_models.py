@@ -25,7 +25,8 @@ def _downloaded(name: str) -> Path:
     hub = import_extra("huggingface_hub", "transformers")
     importlib.import_module("huggingface_hub.utils").disable_progress_bars()
     try:
-        return Path(hub.snapshot_download(name, allow_patterns=["modules.json", "*config*.json"]))
+        commit = Path(hub.hf_hub_download(name, "config.json")).parent.name  # the one that transformers will load
+        return Path(hub.snapshot_download(name, revision=commit, allow_patterns=["modules.json", "*config*.json"]))
     except Exception as error:
         raise InputError(
             f"can't get the configuration of {name} ({describe(error)}). Without a network, copy the model's files "
