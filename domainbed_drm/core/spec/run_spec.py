@@ -126,6 +126,11 @@ class RunSpec:
         return None
 
     @property
+    def trains_on_all(self) -> bool:
+        """Whether the `in` splits include the validation samples, as in the second training of `fit --refit`."""
+        return False
+
+    @property
     def purpose(self) -> str:
         """What tells the job from others with the same held-out domains and seeds, if there can be any."""
         return ""
