@@ -57,10 +57,11 @@ class Variant:
     recommended: bool = False
     comparable: bool = True  # the name means the same in runs with other source domains
     picks_from: tuple[str, ...] = ()  # it isn't scored: selection takes the best of these, the first on a tie
-    afterwards: bool = False  # scored after training, on the model that selection chose for the algorithm itself
+    afterwards: bool = False  # scored after training, on the model that selection chose for `follows`
     settings: Mapping[str, Any] = field(default_factory=dict)  # what sets it apart within its family
     summary: str = ""  # a sentence that tells a report's reader what it is
     labels: int = 0  # how many labelled samples of the held-out domain it has seen
+    follows: str = ""  # with `afterwards`, the variant whose model it was scored on; empty for the algorithm's own
 
     @property
     def is_add_on(self) -> bool:

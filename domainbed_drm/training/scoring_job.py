@@ -120,8 +120,10 @@ class Scoring:
     def _scorer(self, reader: SplitReader) -> Scorer:
         spec, model = self.spec, self.models[0]
         if spec.adapters:
-            (name,) = spec.adapters
-            return adapter_scorers(reader, {spec.variant or name: name}, model, self.hparams)[0]
+            names = {spec.variant or name: name for name in spec.adapters}
+            (scorer,) = adapter_scorers(reader, names, model, self.hparams)
+            scorer.variants = {name: replace(v, follows=spec.follows or "") for name, v in scorer.variants.items()}
+            return scorer
         is_transductive = any(v.transductive for v in model.describe_variants() if not v.name)
         if spec.ensemble:
             variant = Variant(spec.variant or spec.ensemble, Family.RUNS, is_transductive, shown=True)

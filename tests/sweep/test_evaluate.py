@@ -81,6 +81,26 @@ def test_an_adapter_gets_the_scores_that_training_would_have_given_the_selected_
     assert values["t3a_supports"] == record["chosen_by_validation"]["t3a"]["t3a_supports"]
 
 
+def test_a_head_for_the_target_is_scored_on_the_model_that_mix_selects(cli):
+    heads = ("recentre", "target_head")
+    options = {"algorithm": "DRM", "test_envs": (2,), "hparams": {"lr": 0.01, "drm_selectors": ["pem"]}}
+    draws(2, **options, adapters=heads, target_labels=(8,))
+    Path("out").rename("launched")
+    draws(2, **options)
+    chosen = dg.load_results("out").table("hparams", "training_domain").set_index("variant")[["draw", "step"]]
+    assert tuple(chosen.loc["mix"]) != tuple(chosen.loc[""])
+
+    cli("sweep", "trim", "--output_dir", "out", "--skip_confirmation")
+    messages = cli(*EVALUATE, *INLINE, "--adapters", *heads, "--target_labels", 8).err
+    assert "weren't kept" not in messages
+    assert cells(selection="training_domain") == cells("launched", selection="training_domain")
+    table = dg.load_results("out").table("hparams").set_index(["selection", "variant"])[["draw", "step"]]
+    for rule in ("training_domain", "oracle"):
+        assert tuple(table.loc[rule, "target_head@8"]) == tuple(table.loc[rule, "mix"])
+    jobs = [records(folder.parent)[0]["variants"] for folder in Path("out/evaluations").glob("*/done")]
+    assert all(scored.keys() == {*heads, "target_head@8"} for scored in jobs)
+
+
 def test_ensembles_are_those_of_the_draws_best_models(cli):
     draws(shared_start=True, hooks=("sma",), hparams={"sma_start": 2})
     cli(*EVALUATE, *INLINE, "--ensembles", "eoa", "diwa", "diwa-restricted")

@@ -13,7 +13,7 @@ ENSEMBLES = ("eoa", "diwa", "diwa-restricted")
 class ScoringSpec(RunSpec):
     """The options of a run say which data the models were trained on. `hparams` fixes only an adapter's.
 
-    It scores one adapter, one ensemble, a hook's model, or else the algorithm's own variants.
+    It scores one adapter or all that share a pass, an ensemble, a hook's model, or else the algorithm's own variants.
     """
 
     PROGRAM = ("domainbed_drm", "score")
@@ -22,6 +22,7 @@ class ScoringSpec(RunSpec):
     ensemble: str | None = option(None, choice(*ENSEMBLES), "how the models are taken together")
     variant: str | None = option(None, NAME, "the name to record the scores under")
     hook: str | None = option(None, NAME, "the variant that the models are, if they come from a hook")
+    follows: str | None = option(None, NAME, "the variant that selected the model, if not the algorithm's own")
     backbone: str | None = option(None, NAME, "the models' backbone, which may come from a plugin")
     backbone_weights: str | None = option(None, PATH, "where the weights are that the models' files don't hold")
     run_dir: str = option("", PATH, "the finished run that the scores belong to")
@@ -37,7 +38,7 @@ class ScoringSpec(RunSpec):
 
     @property
     def purpose(self) -> str:
-        return f"step {self.step}: {self.variant or self.hook or 'its own variants'}"
+        return f"step {self.step}: {self.variant or ', '.join(self.adapters) or self.hook or 'its own variants'}"
 
     def uses(self, registry: str, name: str) -> bool:
         return name == self.backbone if registry == "backbones" else super().uses(registry, name)

@@ -118,7 +118,7 @@ def winners(
     halved = set() if survives_halving(experiment, rule) else experiment.halved_variants(test_envs)
     left_out = experiment.incomparable if rule == "leave_one_out" else set()
     picking = [variant for variant in experiment.described.values() if variant.picks_from]
-    following = [variant.name for variant in experiment.described.values() if _follows(variant, rule)]
+    following = [variant for variant in experiment.described.values() if _follows(variant, rule)]
     following *= experiment.yardstick.select_by.name == ACCURACY  # which is what chose their models
     for trial in experiment.trials:
         runs = (experiment.runs.get((test_envs, trial, draw)) for draw in experiment.draws)
@@ -131,8 +131,9 @@ def winners(
         for picker in picking:
             if candidates := [best[name] for name in picker.picks_from if name in best]:
                 best[picker.name] = max(candidates, key=lambda candidate: candidate.validation)  # ties: the first
-        for variant in following if "" in best else ():
-            best[variant] = _on_the_same_model(best[""], variant, target)
+        for follower in following:
+            if follower.follows in best:
+                best[follower.name] = _on_the_same_model(best[follower.follows], follower.name, target)
         yield from ((trial, variant, selected) for variant, selected in best.items() if variant not in left_out)
 
 

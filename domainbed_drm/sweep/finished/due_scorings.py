@@ -100,15 +100,7 @@ class EvaluationPlan:
         return _of_this_code([e for e in experiments if e.algorithm in (self.wanted.algorithms or present)])
 
     def _jobs_of(self, experiment: Experiment) -> Iterator[Job]:
-        trained = {name for name, variant in experiment.described.items() if not variant.afterwards}
-        counts, adapters = tuple(sorted(set(self.wanted.target_labels))), {}
-        note_unsuitable_adapters(experiment.algorithm, self.wanted.adapters)
-        for name in suitable_adapters(experiment.algorithm, list(self._fixed)):
-            variant = self._adapter_variants()[name]
-            if {row.name for row in adapter_rows(variant, ADAPTERS[name], counts)} <= trained:
-                log.warning("the runs of %s scored %s as they trained, and those rows stand", experiment.name, name)
-            else:
-                adapters[name] = variant
+        of_adapters = list(self._adapter_scorings(experiment))
         for won in winners_of(experiment, self.wanted.selection):
             run = won.selected.run
             self._selected[won.rule] += 1
@@ -120,20 +112,43 @@ class EvaluationPlan:
                 yield from self._on_model(won, "", hook=won.model.hook)
             elif not won.model.hook and (lacks_metrics or (is_own and new_selectors)):
                 yield from self._on_model(won, {name: entry_digest("selectors", name) for name in new_selectors})
-            for name, variant in adapters.items() if is_own else ():
-                own: dict[str, Any] = {"adapters": (name,), "variant": variant, "hparams": self._fixed[name]}
-                if counts and ADAPTERS[name].TAKES_LABELS:
-                    own["target_labels"] = counts
-                yield from self._on_model(won, entry_digest("adapters", name), **own)
+            for own in of_adapters:
+                if won.variant == own.get("follows", ""):
+                    yield from self._on_model(won, entry_digest("adapters", own["adapters"][0]), **own)
             if is_own and won.rule == "training_domain":
                 yield from self._ensembles(experiment, won)
 
-    def _adapter_variants(self) -> dict[str, str]:
-        return {name: f"{name} [{describe_setting(f, list(f))}]" if f else name for name, f in self._fixed.items()}
+    def _adapter_scorings(self, experiment: Experiment) -> Iterator[dict[str, Any]]:
+        """What sets apart the spec of each job that a selected model gets for the adapters."""
+        if not self._fixed:
+            return
+        from domainbed_drm.training.evaluation.head_scorer import fits_a_head, shares_a_pass
+
+        trained = {name for name, variant in experiment.described.items() if not variant.afterwards}
+        counts = tuple(sorted(set(self.wanted.target_labels)))
+        note_unsuitable_adapters(experiment.algorithm, self.wanted.adapters)
+        alone: list[dict[str, Any]] = []
+        together = []
+        for name in suitable_adapters(experiment.algorithm, list(self._fixed)):
+            fixed = self._fixed[name]
+            variant = f"{name} [{describe_setting(fixed, list(fixed))}]" if fixed else name
+            if {row.name for row in adapter_rows(variant, ADAPTERS[name], counts)} <= trained:
+                log.warning("the runs of %s scored %s as they trained, and those rows stand", experiment.name, name)
+            elif shares_a_pass(name) and not fixed:
+                together.append(name)
+            else:
+                alone.append({"adapters": (name,), "variant": variant, "hparams": fixed})
+        for own in alone + [{"adapters": tuple(sorted(together))}] * bool(together):
+            if counts and any(ADAPTERS[name].TAKES_LABELS for name in own["adapters"]):
+                own["target_labels"] = counts
+            # A head starts from mix wherever the algorithm's own predict weighs the sources' heads.
+            if fits_a_head(own["adapters"][0]) and experiment.predict_variant and "mix" in trained:
+                own["follows"] = "mix"
+            yield own
 
     def _on_model(self, won: Winner, version: object, **own: Any) -> Iterator[Job]:
         file = self.models.file_of(won.model)
-        if not won.variant:
+        if won.variant == own.get("follows", ""):
             (self._kept if file else self._not_kept)[won.rule].add(won.model)
         if file:
             yield self._job(won, [file], version, **own)

@@ -58,7 +58,7 @@ class Evaluate(Launch):
                 try:
                     check_scoring(spec)
                 except Exception as error:
-                    add_on = "".join(f" with {name}" for name in spec.adapters)
+                    add_on = f" with {', '.join(spec.adapters)}" * bool(spec.adapters)
                     raise InputError(f"can't score {spec.algorithm}{add_on}: {describe(error)}") from error
         return ""
 

@@ -17,12 +17,21 @@ from domainbed_drm.training.evaluation.split_reader import SplitReader
 from domainbed_drm.training.evaluation.tally import Scores
 
 
+def fits_a_head(adapter: str) -> bool:
+    return issubclass(ADAPTERS[adapter], HeadAdapter)
+
+
+def shares_a_pass(adapter: str) -> bool:
+    """A plugin's subclass may override any method, so it is scored alone."""
+    return adapter in ADAPTERS.builtins and fits_a_head(adapter)
+
+
 def adapter_scorers(reader: SplitReader, names: Mapping[str, str], model: Trainable, hparams: Hparams) -> list[Scorer]:
-    """`names` has the adapter of each row. A plugin's subclass may override any method, so it is scored alone."""
+    """`names` has the adapter of each row."""
     scorers: list[Scorer] = []
     heads = {}
     for row, name in names.items():
-        if name in ADAPTERS.builtins and issubclass(ADAPTERS[name], HeadAdapter):
+        if shares_a_pass(name):
             heads[row] = ADAPTERS[name]
         else:
             scorers.append(AdapterScorer(reader, row, ADAPTERS[name], model, hparams))
