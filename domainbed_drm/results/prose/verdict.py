@@ -69,15 +69,15 @@ def trials_note(ranked: Sequence[Sequence[Standing]], group: Sequence[Experiment
     return []
 
 
-def margin(gain: Difference, other: str, yardstick: Yardstick) -> str:
+def margin(gain: Difference, other: str, yardstick: Yardstick, over: str = "trials") -> str:
     """As in "2.0 points better than ERM, which may well be chance: …"."""
     size = f"{abs(gain.mean):.{yardstick.decimals}f}" + " points" * yardstick.shown.is_fraction
     side = "better" if (gain.mean >= 0) == yardstick.shown.higher_is_better else "worse"
     if gain.interval is None or (gain.n_trials == 2 and not gain.is_clear):
-        return f"{size} {side} than {other}, but there are too few trials to say whether that is chance"
+        return f"{size} {side} than {other}, but there are too few {over} to say whether that is chance"
     low, high = (signed(end, yardstick.decimals) for end in gain.interval)
-    sureness = "is more than the trials' noise" if gain.is_clear else "may well be chance"
+    sureness = f"is more than the {over}' noise" if gain.is_clear else "may well be chance"
     return (
-        f"{size} {side} than {other}, which {sureness}: over {gain.n_trials} trials, the 95% interval of the "
+        f"{size} {side} than {other}, which {sureness}: over {gain.n_trials} {over}, the 95% interval of the "
         f"difference is {low} to {high}"
     )
