@@ -74,12 +74,13 @@ class Trainable(nn.Module):
     READS_BLOCKS: ClassVar[bool] = False  # of its backbone, so a sweep first sees that they can be found
     RECOMMENDED_VARIANTS: ClassVar[int] = 0  # each has a best model of its own, which takes disk
     RESUMABLE: ClassVar[bool] = True  # False: an interrupted run starts again
+    VIEWS: ClassVar[int] = 1  # with more, `update` gets inputs as (samples, views, …), each augmented on its own
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy_of(self, memo)
 
     def setup(self, run: RunView) -> None:
-        """Called before the first step, and before saved state is loaded. The place to make a scheduler."""
+        """Called before the first step, and before saved state is loaded. It knows the steps, classes and sources."""
 
     def update(self, minibatches: Minibatches, unlabeled: Unlabeled = None) -> Metrics:
         """One step on an (x, y) pair from each source domain. `unlabeled` comes with domain adaptation."""

@@ -17,6 +17,7 @@ from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparam, at_least
 from domainbed_drm.networks.backbone import is_from_scratch
+from domainbed_drm.networks.blocks import with_block_outputs
 from domainbed_drm.networks.pretrained import PretrainedEncoder, blank_batch
 from domainbed_drm.runtime.averaging import batch_norms
 
@@ -37,7 +38,7 @@ class _Oracle:
 
     def block_outputs(self, x: Tensor, autocast: torch.dtype | None) -> list[Tensor]:
         self.encoder.autocast = autocast
-        return self.encoder.to(x.device).with_block_outputs(x)[1]
+        return with_block_outputs(self.encoder.to(x.device), x)[1]
 
 
 class _Penalty(nn.Module):
@@ -50,7 +51,7 @@ class _Penalty(nn.Module):
 
     def forward(self, encoder: PretrainedEncoder, x: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's features, and the penalty on its blocks."""
-        features, outputs = encoder.with_block_outputs(x)
+        features, outputs = with_block_outputs(encoder, x)
         first_outputs = self.oracle.block_outputs(x, encoder.autocast)
         penalty = features.new_zeros(())
         for output, first, beta in zip(outputs, first_outputs, self.betas, strict=True):

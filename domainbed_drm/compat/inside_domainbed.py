@@ -65,6 +65,8 @@ def _for_domainbeds_loop(cls: Any) -> type:
             raise InputError(f'{cls.__name__} has no "vit" option; name a model, as in "backbone": "timm/NAME"')
         if getattr(cls, "setup", Trainable.setup) is not Trainable.setup:
             raise InputError(f"{cls.__name__} has a setup method, which DomainBed's loop never calls; use our train")
+        if getattr(cls, "VIEWS", 1) != 1:
+            raise InputError(f"{cls.__name__} asks for several views, and DomainBed's loop gives one; use our train")
         cls.__init__(self, input_shape, num_classes, num_domains, hparams)
 
     return type(cls.__name__, (cls,), {"__init__": build, "update": update, "__doc__": cls.__doc__})

@@ -224,3 +224,12 @@ _DATASETS = [
 ]
 CATALOGUE = {info.name: info for info in _DATASETS}
 LAYOUTS = {info.name: info.layout for info in _DATASETS if info.layout}
+
+
+def spelled_out(dataset: str, domains: Sequence[str]) -> tuple[str, ...]:
+    """A benchmark's tables shorten its domains' names, as `art_painting` to `A`. WILDS's folders are only numbers."""
+    layout = LAYOUTS.get(dataset)
+    if layout is None or layout.wilds_files:
+        return tuple(domains)
+    in_full = dict(zip(CATALOGUE[dataset].domains, layout.domains, strict=True))
+    return tuple(in_full.get(domain, domain) for domain in domains)

@@ -7,12 +7,13 @@ from torch import nn
 
 from domainbed_drm.core.spec.input_kinds import SERIES_CNN
 from domainbed_drm.networks.backbone import Backbone, is_from_scratch
+from domainbed_drm.networks.blocks import after_blocks, blocks_of
 from domainbed_drm.networks.encoder import Encoder
 from domainbed_drm.networks.frozen import FrozenNeck
 from domainbed_drm.networks.pretrained import PretrainedEncoder
 from domainbed_drm.networks.small import MLP, SeriesCNN, SmallCNN, SmallMLP
 
-__all__ = ["MLP", "Classifier", "Encoder", "Featurizer"]
+__all__ = ["MLP", "Classifier", "Encoder", "Featurizer", "after_blocks", "blocks_of"]
 
 
 def Featurizer(input_shape: Sequence[int], hparams: Mapping[str, Any]) -> Encoder:

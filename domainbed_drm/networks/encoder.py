@@ -24,3 +24,7 @@ class Encoder(nn.Module):
         if self.compiled and self.training:
             return self.compiled(self, x).clone()  # a CUDA graph writes over its output at the next step
         return self.encode(x)
+
+
+def encoders_of(algorithm: nn.Module) -> list[Encoder]:
+    return [module for module in algorithm.modules() if isinstance(module, Encoder)]

@@ -1,7 +1,7 @@
 """Backbones from torchvision, timm, Hugging Face and plugins."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Self
 
@@ -12,7 +12,6 @@ from domainbed_drm.core.errors import InputError, describe
 from domainbed_drm.core.registry import BACKBONES
 from domainbed_drm.core.spec.input_kinds import IMAGES, InputShape
 from domainbed_drm.networks.backbone import RANDOM_WEIGHTS, Backbone, timm_config
-from domainbed_drm.networks.blocks import blocks_of
 from domainbed_drm.networks.encoder import Encoder
 from domainbed_drm.networks.hugging_face import HuggingFaceNetwork
 from domainbed_drm.networks.weights import load_trunk, read_trunk
@@ -89,20 +88,6 @@ class PretrainedEncoder(Encoder):
         if self.name not in BACKBONES:  # a plugin's network may call view, which needs the usual order
             x = x.to(memory_format=torch.channels_last)
         return self.dropout(self.network(x))
-
-    def with_block_outputs(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The features, and the output of each of the network's blocks."""
-        if self.compiled and self.training:
-            raise NotImplementedError("a compiled encoder doesn't give its blocks' outputs")
-        outputs: list[Tensor] = []
-
-        def keep(block: nn.Module, inputs: object, output: Any) -> None:
-            outputs.append((output[0] if isinstance(output, tuple) else output).float())
-
-        with ExitStack() as hooks:
-            for block in blocks_of(self.network):
-                hooks.enter_context(block.register_forward_hook(keep))
-            return self(x), outputs
 
 
 def refuse_partial_patches(model: nn.Module, input_shape: Sequence[int]) -> None:

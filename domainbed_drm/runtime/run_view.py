@@ -15,13 +15,15 @@ class DataAccess(NamedTuple):
     """How a view reaches its run's data."""
 
     validation_loss: Callable[["RunView", bool], float]
-    batches: Callable[[range], Iterable[tuple[Sequence[tuple[Tensor, Tensor]], Any]]]  # the arguments of `update`
+    batches: Callable[[range], Iterable[tuple[Sequence[tuple[Tensor, Tensor]], Any]]]  # of `update`, in one view
 
 
 @dataclass(eq=False)
 class RunView:
     algorithm: Any  # of the user's own class, whose members they know better than we do
     total_steps: int
+    classes: tuple[str, ...] = ()  # their names, by label
+    sources: tuple[str, ...] = ()  # their names, in the order of the minibatches; never a held-out domain's
     step: int = 0  # the steps done so far
     output_dir: Path = Path()
     access: DataAccess | None = None  # a saved model has none, so `setup` may not use it

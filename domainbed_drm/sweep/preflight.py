@@ -101,7 +101,8 @@ class Preflight:
         for needs, job in {_needs(job.shared): job for job in self._kinds}.items():
             yield partial(self._check, needs, job.spec)
         for job in self._kinds:
-            may_not_fit = job.shared.adapters or job.shared.hooks or _class_of(job.shared).READS_BLOCKS
+            cls = _class_of(job.shared)
+            may_not_fit = job.shared.adapters or job.shared.hooks or cls.READS_BLOCKS or cls.VIEWS != 1
             if (may_not_fit or job.shared.fits_once) and _needs(job.shared) in self._encoder_bytes:
                 yield partial(self._check_method, job.spec)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from domainbed_drm.algorithms.base import Algorithm, Metrics, Prediction, Predictor, evaluating
-from domainbed_drm.algorithms.building import Blueprint
+from domainbed_drm.algorithms.building import Blueprint, trainable
 from domainbed_drm.core.catalogue import CATALOGUE
 from domainbed_drm.core.hparams import BACKBONE_HPARAMS
 from domainbed_drm.core.spec.run_spec import RunSpec
@@ -29,6 +29,7 @@ from domainbed_drm.training.hook_runner import HookRunner
 from domainbed_drm.training.learner import Learner
 
 SHAPE, CLASSES, DOMAINS = (3, 28, 28), 4, 3
+_CLASS_NAMES, _SOURCE_NAMES = ("apple", "bicycle", "cat", "door"), ("drawing", "photo", "statue")
 GOOD_ACCURACY = 0.9
 _RECORD_EVERY = 10
 _TINY_RESNET = {"backbone": "timm/test_resnet", "backbone_weights": "random", "freeze_bn": False}
@@ -51,10 +52,13 @@ class Bench:
         self.patterns = coarse[:, :, 0].flatten(1) if self.fits_once else F.interpolate(coarse * levels, size=SHAPE[1:])
         self.shape = tuple(self.patterns.shape[1:])
 
-    def batch(self, seed: int, size: int, domain: int = 0) -> Batch:
+    def batch(self, seed: int, size: int, domain: int = 0, views: int = 1) -> Batch:
+        """Each view has noise of its own."""
         generator = torch.Generator().manual_seed(seed * DOMAINS + domain)
         y = torch.randint(CLASSES, (size,), generator=generator)
-        return self.patterns[y] + 0.1 * torch.randn(size, *self.shape, generator=generator) + 0.02 * domain, y
+        noise = torch.randn(views, size, *self.shape, generator=generator)
+        x = self.patterns[y] + 0.1 * noise + 0.02 * domain
+        return x[0] if views == 1 else torch.stack(list(x), dim=1), y
 
     def check_draws(self) -> None:
         for dataset in ("Debug28", "Debug224"):
@@ -87,7 +91,8 @@ class Trial:
     def __init__(self, bench: Bench, steps: int, domains: int = DOMAINS):
         self.bench, self.domains = bench, domains
         seed_everything(0)
-        blueprint = Blueprint(bench.cls, bench.shape, CLASSES, domains, bench.hparams, steps)
+        names = "", _CLASS_NAMES, _SOURCE_NAMES[:domains]
+        blueprint = Blueprint(bench.cls, bench.shape, CLASSES, domains, bench.hparams, steps, *names)
         access = DataAccess(self._validation_loss, lambda steps: ((self._minibatches(step), None) for step in steps))
         self.learner = Learner(blueprint, torch.device("cpu"), access=access)
         self.algorithm = self.learner.algorithm
@@ -103,7 +108,7 @@ class Trial:
             self.metrics = [self.learner.fit([self.bench.batch(0, 64, domain) for domain in range(self.domains)])]
             return self
         for step in range(self.learner.steps_done, until):
-            self.metrics.append(self.learner.step(self._minibatches(step)))
+            self.metrics.append(self.learner.step(self._minibatches(step, trainable(self.bench.cls).VIEWS)))
             self.hooks.after_step(is_before_record=step % _RECORD_EVERY == 0)
             if self.hooks.hooks and step % _RECORD_EVERY == 0:
                 self.hooks.on_record(self._record(step))
@@ -130,8 +135,9 @@ class Trial:
                 found[f"the logits of {name}"] = checksum(model.predict(x))
         return found
 
-    def _minibatches(self, step: int) -> list[Batch]:
-        return [self.bench.batch(step, self.bench.hparams["batch_size"], domain) for domain in range(self.domains)]
+    def _minibatches(self, step: int, views: int = 1) -> list[Batch]:
+        size = self.bench.hparams["batch_size"]
+        return [self.bench.batch(step, size, domain, views) for domain in range(self.domains)]
 
     def _accuracy(self, model: Predictor, domain: int) -> float:
         x, y = self.bench.batch(2000, 32, domain)

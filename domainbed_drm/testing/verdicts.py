@@ -7,6 +7,7 @@ import torch
 
 from domainbed_drm.core.errors import InputError, abridged, describe
 from domainbed_drm.core.hparams import Undeclared
+from domainbed_drm.networks.blocks import NoBlocks
 from domainbed_drm.runtime.device import torch_settings
 from domainbed_drm.runtime.fingerprints import differences
 from domainbed_drm.runtime.randomness import side_stream
@@ -42,6 +43,9 @@ def verdicts_of(checks: Mapping[str, Callable[[], None]]) -> Verdicts:
                 check()
         except Undeclared as error:  # every later check would say the same
             yield title, str(error)
+            return
+        except NoBlocks as error:
+            yield title, f"{error}. The check chooses a ResNet if the algorithm sets READS_BLOCKS = True"
             return
         except (Unfit, InputError) as error:
             problem = str(error)

@@ -12,13 +12,23 @@ from domainbed_drm.algorithms.base import Metrics, Minibatches, Trainable, Unlab
 from domainbed_drm.algorithms.building import Blueprint
 from domainbed_drm.algorithms.fit_once import FitsOnce
 from domainbed_drm.core.errors import InputError, describe, log
+from domainbed_drm.core.hparams import Hparams
+from domainbed_drm.core.registry import ALGORITHMS
+from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.runtime.fingerprints import fingerprints, lost_since
 from domainbed_drm.runtime.module_state import capture, load_weights, plain_numbers, restore, set_numbers
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.runtime.run_view import DataAccess
+from domainbed_drm.training.batches.run_data import RunData
 from domainbed_drm.training.numerics import compile_encoders, set_precision
 
 TRIAL_STEPS = 8  # enough for methods that take turns, as DANN does
+
+
+def blueprint_of(spec: RunSpec, hparams: Hparams, data: RunData) -> Blueprint:
+    sources = [spec.info.domains[domain] for domain in spec.sources]
+    sizes = data.input_shape, len(data.classes), len(sources)
+    return Blueprint(ALGORITHMS[spec.algorithm], *sizes, hparams, spec.steps, spec.info.name, data.classes, sources)
 
 
 class Learner:
@@ -38,6 +48,8 @@ class Learner:
         self.lost: list[str] = []  # the attributes that a resume couldn't bring back
         set_precision(self.algorithm, precision)
         if compiled:
+            if self.algorithm.READS_BLOCKS:
+                raise NotImplementedError("it works between the blocks of its backbone")
             shapes = (blueprint.cls, blueprint.input_shape, blueprint.hparams["batch_size"], blueprint.num_domains)
             compile_encoders(self.algorithm, device, shapes)
 

@@ -8,17 +8,13 @@ import torch
 from torch import nn
 
 from domainbed_drm.core.errors import InputError
-from domainbed_drm.networks.encoder import Encoder
+from domainbed_drm.networks.encoder import encoders_of
 
 # Past its own limit torch would run eagerly without a word, and a job's rounding would depend on the jobs before it.
 _MOST_GRAPHS = 256
 _MOST_SHAPES = 24
 _MOST_MODELS = 16  # kernels are reused, but each model's weights record new CUDA graphs, and the old ones stay
 _compiled_for: list[object] = []  # the shapes of each model since the last reset
-
-
-def encoders_of(algorithm: nn.Module) -> list[Encoder]:
-    return [module for module in algorithm.modules() if isinstance(module, Encoder)]
 
 
 def set_precision(algorithm: nn.Module, precision: str) -> None:
@@ -50,4 +46,5 @@ def _compiled(encode: Callable[..., Any], cuda_graphs: bool) -> Callable[..., An
     from torch._dynamo import config
 
     config.recompile_limit = config.accumulated_recompile_limit = _MOST_GRAPHS
+    config.skip_nnmodule_hook_guards = False  # or a model with hooks on its layers would get an earlier job's graph
     return torch.compile(encode, dynamic=False, mode="reduce-overhead" if cuda_graphs else None)

@@ -7,15 +7,16 @@ from dataclasses import replace
 import numpy as np
 
 from domainbed_drm.adapters.base import build_adapter
-from domainbed_drm.algorithms.building import Blueprint
-from domainbed_drm.core.registry import ADAPTERS, ALGORITHMS, HOOKS, dataset_class
+from domainbed_drm.core.registry import ADAPTERS, HOOKS, dataset_class
 from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.core.store.files import check_writable
 from domainbed_drm.networks import Featurizer
 from domainbed_drm.networks.pretrained import architecture_only, refuse_partial_patches
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.training.batches.run_data import open_data, report_on_data
+from domainbed_drm.training.batches.sampling import refuse_equal_views
 from domainbed_drm.training.batches.splits import make_splits
+from domainbed_drm.training.learner import blueprint_of
 
 
 def check_readiness(spec: RunSpec, *, fetch_weights: bool) -> int:
@@ -42,12 +43,12 @@ def check_held_out(spec: RunSpec, held_out: Iterable[tuple[int, ...]]) -> None:
 
 
 def check_method(spec: RunSpec) -> None:
-    """Raise InputError for a backbone, a hook or an adapter that doesn't suit the algorithm."""
+    """Raise InputError for data, a backbone, a hook or an adapter that doesn't suit the algorithm."""
     hparams = spec.space().for_run(spec.hparams_seed, spec.trial_seed)
     with side_stream(spec.seed), architecture_only():
         data = open_data(spec, hparams)
-        sizes = data.input_shape, len(data.classes), len(spec.sources)
-        algorithm = Blueprint(ALGORITHMS[spec.algorithm], *sizes, hparams, spec.steps).build().algorithm
+        algorithm = blueprint_of(spec, hparams, data).build().algorithm
+        refuse_equal_views(spec, hparams, data, algorithm.VIEWS)
         for name in spec.hooks:
             HOOKS[name](algorithm, dict(hparams)).close()
         for name in spec.adapters:

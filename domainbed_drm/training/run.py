@@ -10,7 +10,7 @@ from typing import Self
 import torch
 
 from domainbed_drm.algorithms.base import Minibatches, Trainable, Unlabeled
-from domainbed_drm.algorithms.building import Blueprint
+from domainbed_drm.algorithms.building import trainable
 from domainbed_drm.core.errors import abridged, log
 from domainbed_drm.core.plugins.loading import plugin_digests
 from domainbed_drm.core.plugins.other_code import changed_code, refuse_other_code
@@ -37,7 +37,7 @@ from domainbed_drm.training.checkpoint import ProcessState, load_checkpoint, sav
 from domainbed_drm.training.evaluation.evaluator import Evaluator
 from domainbed_drm.training.evaluation.split_reader import Interrupted, SplitReader, eval_batch_size
 from domainbed_drm.training.hook_runner import HookRunner
-from domainbed_drm.training.learner import TRIAL_STEPS, Learner, can_compile
+from domainbed_drm.training.learner import TRIAL_STEPS, Learner, blueprint_of, can_compile
 from domainbed_drm.training.model_keeper import ModelKeeper
 from domainbed_drm.training.recorder import Meter, Recorder
 from domainbed_drm.training.run_log import checkpoint_line, domains_table
@@ -52,6 +52,7 @@ class Run:
         self.check_images = check_images
         self.folder = RunFolder(Path(spec.output_dir))
         self.hparams = spec.space().for_run(spec.hparams_seed, spec.trial_seed)
+        self.views = trainable(ALGORITHMS[spec.algorithm]).VIEWS
         self.device = choose_device(spec.device)
         self.cores = cores or torch.get_num_threads()
         self.plugins = plugin_digests(spec)
@@ -61,8 +62,9 @@ class Run:
         with ExitStack() as stack:
             stack.enter_context(keep_warm())
             stack.enter_context(torch_settings(self.device))
-            check = self.check_images
-            self.data, self.loader = prepare_data(self.spec, self.hparams, self.device, self.cores, check_images=check)
+            self.data, self.loader = prepare_data(
+                self.spec, self.hparams, self.device, self.cores, check_images=self.check_images, views=self.views
+            )
             stack.callback(self.loader.close)
             self.backbone = Backbone.of(self.hparams, self.data.sample_shape).name
             if self.hparams.get("backbone") == "cnn":  # the default for small inputs, also where they are no images
@@ -89,8 +91,8 @@ class Run:
     def is_paused(self) -> bool:
         return self.spec.pause_at is not None and self.recorder.steps_recorded > self.spec.pause_at
 
-    def batches(self, steps: range) -> Iterator[tuple[Minibatches, Unlabeled]]:
-        return update_arguments(self.spec, self.hparams, self.data, self.loader, steps)
+    def batches(self, steps: range, views: int | None = None) -> Iterator[tuple[Minibatches, Unlabeled]]:
+        return update_arguments(self.spec, self.hparams, self.data, self.loader, steps, views or self.views)
 
     def work(self, stop: StopRequest, at_full_size: Callable[[], None]) -> bool:
         def on_record(line: str, steps_done: int) -> None:
@@ -169,11 +171,10 @@ class Run:
         return line, evaluation.is_last
 
     def _new_learner(self, compiled: bool) -> Learner:
-        spec, data = self.spec, self.data
+        spec = self.spec
         set_streams(self._first_streams)
-        sizes = data.input_shape, len(data.classes), len(spec.sources)
-        blueprint = Blueprint(ALGORITHMS[spec.algorithm], *sizes, self.hparams, spec.steps)
-        access = DataAccess(self._validation_loss, self.batches)
+        blueprint = blueprint_of(spec, self.hparams, self.data)
+        access = DataAccess(self._validation_loss, partial(self.batches, views=1))
         learner = Learner(blueprint, self.device, spec.precision, compiled, self.folder.path, access)
         if spec.shared_start:
             seed_everything(spec.seed)  # from here on, each draw goes its own way

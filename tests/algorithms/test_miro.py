@@ -9,6 +9,7 @@ from torch import nn
 from domainbed_drm import Algorithm, load_model, register_algorithm, register_backbone
 from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.networks import Featurizer
+from domainbed_drm.networks.blocks import with_block_outputs
 from helpers import TINY, build, in_pieces, minibatches, outcome, records, train, weights
 
 
@@ -56,7 +57,7 @@ def test_the_loss_is_that_of_the_formula(tiny):
 )
 def test_resnets_and_vits_have_five_blocks(hparams, shapes):
     encoder = Featurizer((3, 32, 32), hparams | {"backbone_weights": "random", "image_size": 32})
-    assert [output.shape[1:] for output in encoder.with_block_outputs(torch.zeros(2, 3, 32, 32))[1]] == shapes
+    assert [output.shape[1:] for output in with_block_outputs(encoder, torch.zeros(2, 3, 32, 32))[1]] == shapes
 
 
 @pytest.mark.parametrize("algorithm", ["MIRO", "DRM_MIRO"])
@@ -85,7 +86,7 @@ def test_with_swad_it_resumes_exactly_and_saves_one_encoder(tiny, algorithm):
 def test_a_backbone_that_it_cant_hold_is_refused_before_any_job(refused):
     flags = ["sweep", "launch", *TINY, "--algorithms", "MIRO"]
     assert 'can\'t work with the backbone "mlp"' in refused(*flags)
-    other = '{"backbone": "timm/mobilenetv3_small_050", "backbone_weights": "random"}'
+    other = '{"backbone": "timm/test_byobnet", "backbone_weights": "random"}'
     assert "Use a ResNet or a ViT" in refused(*flags, "--hparams", other)
 
 

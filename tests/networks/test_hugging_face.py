@@ -8,6 +8,7 @@ from torch import nn
 from domainbed_drm import InputError, load_model, register_backbone
 from domainbed_drm.networks import Featurizer
 from domainbed_drm.networks.backbone import Backbone
+from domainbed_drm.networks.blocks import with_block_outputs
 from helpers import TINY, build, minibatches, records, train, unavailable
 
 SMALL = {"hidden_size": 8, "num_hidden_layers": 6, "num_attention_heads": 2, "intermediate_size": 8, "patch_size": 7}
@@ -33,7 +34,7 @@ def test_a_real_model_gives_its_class_token_under_its_own_normalization(name, me
     x = torch.randn(2, 3, small, small)
     with torch.no_grad():
         theirs = AutoModel.from_pretrained(name)(x, interpolate_pos_encoding=True).last_hidden_state[:, 0]
-        features, blocks = Featurizer(x.shape[1:], hparams).eval().with_block_outputs(x)
+        features, blocks = with_block_outputs(Featurizer(x.shape[1:], hparams).eval(), x)
     assert torch.allclose(features, theirs, atol=1e-4) and len(blocks) == 5
     assert Backbone.of(hparams).normalization()[0][0] == mean
 
