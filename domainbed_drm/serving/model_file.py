@@ -106,7 +106,8 @@ def build_algorithm(saved: Mapping[str, Any], device: str | torch.device = "cpu"
     try:
         with architecture_only(), side_stream(0):
             sizes = built_on, saved["model_num_classes"], saved["model_num_domains"]
-            model = Blueprint(ALGORITHMS[name], *sizes, values, saved["args"]["steps"]).build().algorithm
+            names = saved["args"]["dataset"], saved["classes"], saved.get("sources", ())
+            model = Blueprint(ALGORITHMS[name], *sizes, values, saved["args"]["steps"], *names).build().algorithm
         load_weights(model, saved["model_dict"])
         set_numbers(model, saved.get("numbers", {}))
     except (RuntimeError, ValueError, KeyError) as error:
