@@ -10,7 +10,6 @@ from domainbed_drm.core.spec.options import Option, accepted, options_of
 from domainbed_drm.core.spec.run_spec import RUN_OPTIONS
 from domainbed_drm.core.spec.scoring_spec import ScoringSpec
 from domainbed_drm.core.store.records import EVALUATIONS
-from domainbed_drm.core.warm import keep_warm
 from domainbed_drm.sweep.finished.due_scorings import MACHINE_OPTIONS, EvaluationOptions, EvaluationPlan
 from domainbed_drm.sweep.finished.saved_models import SweepModels
 from domainbed_drm.sweep.launch import Launch
@@ -43,8 +42,7 @@ class Evaluate(Launch):
         self.machine = {name: values[name] for name in MACHINE_OPTIONS if name in values}
         options = sweep_options(values)
         self.scored = SweepFolder.existing(options.output_dir)
-        with keep_warm():  # or each look at a dataset's domains would read its file again
-            super().__init__(replace(options, output_dir=str(self.scored.path / EVALUATIONS)))
+        super().__init__(replace(options, output_dir=str(self.scored.path / EVALUATIONS)))
 
     def _make_jobs(self) -> list[Job]:
         self.plan = EvaluationPlan(SweepModels(self.scored), self.wanted, self.machine, self.sweep.path)
