@@ -4,6 +4,7 @@ Builds every table and figure of the packs into results/built/, and renews those
 Without a PACK it does all of them, and the figure of `study mixture`.
 """
 
+import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 from tabulate import tabulate
@@ -26,16 +28,17 @@ from domainbed_drm.results.reading.run_scores import IN
 from domainbed_drm.results.rendering.formats import as_markdown, render
 from domainbed_drm.results.selection.cells import signed
 from domainbed_drm.results.selection.differences import t_interval
-from domainbed_drm.results.selection.experiments import Experiment
+from domainbed_drm.results.selection.experiments import Experiment, all_runs, by_dataset
 from domainbed_drm.results.selection.grouping import group_runs
 from domainbed_drm.results.selection.request import Request
-from domainbed_drm.results.selection.rows import Row, rows_of
-from domainbed_drm.results.tables import TABLES
+from domainbed_drm.results.selection.rows import Row, rename, rows_of
+from domainbed_drm.results.tables import build_table, check_row_names
 
 HERE = Path(__file__).parent
 READMES = (HERE.parent / "README.md", HERE / "README.md")
-# In a README, a table stands between two such comments, and comes from the pack that the first names.
-_SHOWN_TABLE = re.compile(r"<!-- (\w+) of (\w+) -->\n(.*?)<!-- end -->", re.DOTALL)
+# In a README, a table stands between two such comments, and comes from the pack that the first names. The arguments of
+# shown_table may follow, as in <!-- gains of suite {"rows": ["CORAL"], "columns": ["Mean", "Worst", "Wins"]} -->
+_SHOWN_TABLE = re.compile(r"(<!-- (\w+) of (\w+) (\{.*?\} )?-->)\n.*?<!-- end -->", re.DOTALL)
 USUAL = Request(rules=["training_domain", "oracle"], quoted=True)
 BASELINES = {
     "": ("ERM", ""),
@@ -48,7 +51,7 @@ BASELINES = {
 # By file name: the table, and what it is asked for.
 FILES = {
     f"{table}.md": (table, USUAL)
-    for table in ("benchmark", "summary", "train_test", "selectors", "mixture", "complexity", "hparams")
+    for table in ("benchmark", "summary", "gains", "train_test", "selectors", "mixture", "complexity", "hparams")
 } | {
     f"compare{suffix}.{ending}": ("compare", replace(USUAL, baseline=baseline, baseline_variant=variant))
     for suffix, (baseline, variant) in BASELINES.items()
@@ -57,17 +60,19 @@ FILES = {
 
 
 @cache
-def experiments_in(pack: Path) -> list[Experiment]:
-    return group_runs(*load_runs([pack], details=True), include_incomplete=False)
+def experiments_in(pack: Path, metric: str = "accuracy") -> list[Experiment]:
+    return group_runs(*load_runs([pack], details=True, metric=metric), include_incomplete=False)
 
 
 def tables(experiments: Sequence[Experiment], files: Iterable[str] = FILES) -> Iterator[tuple[str, str]]:
     """The name and text of each of these files, and of those that only this script builds."""
     for name in files:
         table, request = FILES[name]
-        with suppress(InputError):  # the pack lacks that baseline, or a mixture
-            report = TABLES[table](experiments, request)
+        with suppress(InputError):  # the pack lacks that baseline or a mixture, or is slim
+            report = build_table(table, experiments, request)
             yield name, render([report], "csv" if name.endswith("csv") else "markdown") + "\n"
+    if is_slim(experiments) or len(by_dataset(experiments)) > 1:
+        return
     by_name = {experiment.algorithm: experiment for experiment in experiments}
     if by_name.keys() >= {"ERM", "DRM"}:
         yield "entropy.md", entropy_table(by_name["ERM"], by_name["DRM"])
@@ -79,12 +84,38 @@ def with_fresh_tables(text: str) -> str:
     """A README's text. Its tables are under training-domain selection, and come without their titles and notes."""
 
     def fresh(found: re.Match[str]) -> str:
-        name, pack, _ = found.groups()
-        table = TABLES[name](experiments_in(HERE / f"{pack}.pack"), Request(["training_domain"])).tables[0]
-        _, grid = as_markdown([replace(table, notes=[])]).split("\n\n")
-        return f"<!-- {name} of {pack} -->\n\n{grid}\n\n<!-- end -->"
+        comment, name, pack, options = found.groups()
+        return f"{comment}\n\n{shown_table(name, HERE / f'{pack}.pack', **json.loads(options or '{}'))}\n\n<!-- end -->"
 
     return _SHOWN_TABLE.sub(fresh, text)
+
+
+def shown_table(
+    name: str,
+    pack: Path,
+    metric: str = "accuracy",
+    datasets: Sequence[str] = (),
+    columns: Sequence[str] = (),
+    **asked: Any,
+) -> str:
+    """In Markdown, with only these datasets and columns. `asked` has fields of a Request, such as rows."""
+    experiments = [e for e in experiments_in(pack, metric) if not datasets or e.dataset in datasets]
+    if absent := set(datasets) - {e.dataset for e in experiments}:
+        raise InputError(f"{pack} has no runs on {', '.join(sorted(absent))}")
+    request = Request(["training_domain"], **asked)
+    rename(experiments, request.renamed)
+    built = build_table(name, experiments, request)
+    check_row_names(experiments, request, [built])
+    table = replace(built.tables[0], notes=[])
+    if columns:
+        places = [0, *map(table.headers.index, columns)]
+        table.headers, table.rows = [table.headers[0], *columns], [[row[p] for p in places] for row in table.rows]
+    rename(experiments, {})  # they are cached
+    return as_markdown([table]).split("\n\n")[1]
+
+
+def is_slim(experiments: Sequence[Experiment]) -> bool:
+    return any(run.slim for run in all_runs(experiments))
 
 
 def entropy_table(erm: Experiment, drm: Experiment) -> str:
@@ -148,7 +179,7 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in tables(experiments):
             (folder / name).write_text(text, encoding="utf-8")
-        for figure in draw_figures(experiments, USUAL.rules):
+        for figure in () if is_slim(experiments) else draw_figures(experiments, USUAL.rules):
             save_figure(figure, folder)
             if (shown := HERE / "figures" / f"{pack.stem}_{figure.name}.png").exists():
                 shown.write_bytes(figure.image("png"))

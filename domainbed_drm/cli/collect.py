@@ -14,7 +14,7 @@ from domainbed_drm.results.selection.request import Request
 from domainbed_drm.results.selection.rules import RULES
 from domainbed_drm.results.tables import TABLES
 
-_PASSED_ON = ("table", "metric", "select_by", "include_incomplete", "figures", "report", "pack")
+_PASSED_ON = ("table", "metric", "select_by", "include_incomplete", "figures", "report", "pack", "slim")
 
 
 def _collect(argv: Sequence[str]) -> int:
@@ -38,10 +38,11 @@ def _collect(argv: Sequence[str]) -> int:
     add("--quoted", action="store_true", help="add published rows to benchmark, and the DRM paper's to train_test")
     add("--baseline", default="ERM", metavar="NAME", help="what gains and costs are measured against (default: ERM)")
     add("--baseline_variant", default="", metavar="NAME", help="compare with this variant of it, such as uniform")
-    add("--interval", choices=list(INTERVALS), default="t", help="compare's 95%% interval (default: t)")
+    add("--interval", choices=list(INTERVALS), default="t", help="the 95%% interval of compare and gains (default: t)")
     add("--figures", type=PATH, metavar="DIR", help="also draw the figures there, as PNG and PDF")
     add("--report", type=PATH, metavar="FILE.html", help="also write the findings, tables and figures as one page")
     add("--pack", type=PATH, metavar="FILE", help="also write the records as one file, which --input_dir accepts")
+    add("--slim", action="store_true", help="pack only what benchmark, summary, compare and gains need")
     options = parser.read(argv)
     if (options.latex or options.fragment) and options.format not in (None, "latex"):
         raise InputError(f"--{'latex' if options.latex else 'fragment'} contradicts --format {options.format}")

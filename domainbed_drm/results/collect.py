@@ -11,12 +11,14 @@ from domainbed_drm.core.store.records import RESULTS
 from domainbed_drm.results.reading.inputs import stored_runs
 from domainbed_drm.results.reading.loading import load_runs
 from domainbed_drm.results.reading.pack import write_pack
+from domainbed_drm.results.reading.slim import refuse_slim, slimmed
 from domainbed_drm.results.rendering.formats import render
 from domainbed_drm.results.rendering.latex import with_verbatim
+from domainbed_drm.results.selection.experiments import all_runs
 from domainbed_drm.results.selection.grouping import group_runs
 from domainbed_drm.results.selection.request import Request
 from domainbed_drm.results.selection.rows import rename
-from domainbed_drm.results.tables import NEED_DETAILS, TABLES, check_row_names, default_tables
+from domainbed_drm.results.tables import NEED_DETAILS, build_table, check_row_names, default_tables
 from domainbed_drm.results.tables.compare import check_baseline
 from domainbed_drm.results.tables.quoted import refuse_quoting
 
@@ -36,25 +38,31 @@ def collect(
     figures: str | Path | None = None,
     report: str | Path | None = None,
     pack: str | Path | None = None,
+    slim: bool = False,
 ) -> str:
     """The rendered tables. What is missing, and what a format has no place for, is logged as warnings."""
     roots = list(dict.fromkeys(map(Path, inputs)))
     _check_outputs(roots, figures, report, pack)
+    if slim and not pack:
+        raise InputError("--slim says how to write a pack, so it needs --pack FILE")
     refuse_quoting(request.quoted, metric)
     with recording_warnings() as warnings:
         details = bool(figures or report or table in NEED_DETAILS)
         experiments = group_runs(*load_runs(roots, details, metric, select_by), include_incomplete)
+        if figures or report:
+            refuse_slim(all_runs(experiments), "--report" if report else "--figures")
         # A sweep without ERM still gets a report.
         if report and (request.baseline, request.baseline_variant) != ("ERM", ""):
             check_baseline(experiments, request)
         printed = replace(request, renamed={**request.renamed, **(latex_names or {})})
         rename(experiments, printed.renamed)
-        sets = [TABLES[table](experiments, printed)] if table else default_tables(experiments, printed)
+        sets = [build_table(table, experiments, printed)] if table else default_tables(experiments, printed)
         check_row_names(experiments, printed, sets)
         text = with_verbatim(render(sets, format), (latex_names or {}).values())
     if pack:
         make_folder(Path(pack).parent)
-        write_pack(Path(pack), (run for root in roots for run in stored_runs(root)))
+        runs = (run for root in roots for run in stored_runs(root))
+        write_pack(Path(pack), map(slimmed, runs) if slim else runs, sort=slim)
         note("wrote %s", pack)
     if figures or report:
         # matplotlib's import takes longer than most sweeps' tables.

@@ -21,7 +21,7 @@ from domainbed_drm.results.selection.experiments import Experiment
 from domainbed_drm.results.selection.grouping import group_runs
 from domainbed_drm.results.selection.request import Request
 from domainbed_drm.results.selection.rules import RULES
-from domainbed_drm.results.tables import TABLES, default_tables
+from domainbed_drm.results.tables import TABLES, build_table, default_tables
 from domainbed_drm.results.tables.quoted import refuse_quoting
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class Results:
         refuse_quoting(quoted, metric)
         rules = accepted({"selection": selection}, {"selection": Option(_RULES, "")}).get("selection", RULES)
         request = Request(list(dict.fromkeys(rules)), quoted, baseline, baseline_variant, interval)
-        built = TABLES[name](self._experiments(str(metric), str(select_by)), request)
+        built = build_table(name, self._experiments(str(metric), str(select_by)), request)
         with showing_warnings():
             for warning in dict.fromkeys(built.cautions + built.warnings):
                 log.warning("%s", warning)

@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 
 from domainbed_drm.core.errors import abridged, counted
 from domainbed_drm.results.prose.gaps import skipped_tests
+from domainbed_drm.results.prose.notes import Note
 from domainbed_drm.results.selection.experiments import Experiment
 from domainbed_drm.results.selection.rows import Row, name_of
 from domainbed_drm.results.selection.rules import Selected
@@ -27,19 +28,24 @@ def _copies(experiments: Sequence[Experiment]) -> list[str]:
         return []
     whose = f" for {abridged(list(map(name_of, leaking)))}" * (len(leaking) < len(experiments))
     count = max(experiment.copies for experiment in leaking)
-    return [
-        f"Copies kept: {leaking[0].dataset} has {counted(count, 'sample')} in more than one domain{whose}, so training "
-        'saw held-out samples and the scores are too good. The dataset option duplicates = "drop" removes them.'
-    ]
+    harm = (
+        'so training saw held-out samples and the scores are too good. The dataset option duplicates = "drop" removes '
+        "them."
+    )
+    dataset = leaking[0].dataset
+    text = f"Copies kept: {dataset} has {counted(count, 'sample')} in more than one domain{whose}, {harm}"
+    return [Note.of(text, f"Copies kept: {{}} have samples in more than one domain, {harm}", dataset)]
 
 
 def _caveats(rows: Sequence[Row], rule: str) -> list[str]:
-    return [
-        f"{row.name} {str(caveat).rstrip('.')}: on {row.experiment.dataset}, in {count} of "
-        f"{counted(len(row.models), 'selected model')} under {rule}."
-        for row in rows
-        for caveat, count in Counter(model.caveat for model in row.models if model.caveat).items()
-    ]
+    notes: list[str] = []
+    for row in rows:
+        for caveat, count in Counter(model.caveat for model in row.models if model.caveat).items():
+            start, dataset = f"{row.name} {str(caveat).rstrip('.')}: on", row.experiment.dataset
+            text = f"{start} {dataset}, in {count} of {counted(len(row.models), 'selected model')} under {rule}."
+            kind = f"{start} {{}}, in that many selected models under {rule}."
+            notes.append(Note.of(text, kind, f"{dataset} ({count} of {len(row.models)})"))
+    return notes
 
 
 def _place(model: Selected) -> object:
@@ -53,17 +59,17 @@ def no_better_than_a_constant(rows: Sequence[Row], rule: str) -> list[str]:
     if not constants or any(_may_beat(row, constants) for row in rows):
         return []
     dataset, yardstick = rows[0].experiment.dataset, rows[0].experiment.yardstick
-    text = (
-        f"No row on {dataset} beats a constant prediction under {rule}: always giving the sources' class frequencies "
-        f"has an average {yardstick.shown.name} of {100 * fmean(constants.values()):.{yardstick.decimals}f}."
-    )
+    score = f"{100 * fmean(constants.values()):.{yardstick.decimals}f}"
+    verdict = f"beats a constant prediction under {rule}: always giving the sources' class frequencies has"
+    text = f"No row on {dataset} {verdict} an average {yardstick.shown.name} of {score}."
+    kind, hint = f"No row on {{}} {verdict} that average {yardstick.shown.name}.", ""
     flags = f"--metric {_FOR_UNEVEN_CLASSES}"
     can_reselect = not any(r.experiment.cut_short or any(skipped_tests(m.run) for m in r.models) for r in rows)
     if can_reselect:
         flags += f" --select_by {_FOR_UNEVEN_CLASSES}"
     if {yardstick.shown.name, *[yardstick.select_by.name] * can_reselect} != {_FOR_UNEVEN_CLASSES}:
-        text += f" Where a class is rare, {flags} shows better what was learnt."
-    return [text]
+        hint = f" Where a class is rare, {flags} shows better what was learnt."
+    return [Note.of(text + hint, kind + hint, f"{dataset} ({score})")]
 
 
 def _may_beat(row: Row, constants: Mapping[object, float]) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from domainbed_drm.core.errors import abridged, counted
 from domainbed_drm.core.metrics import ACCURACY
+from domainbed_drm.results.prose.notes import Note
 from domainbed_drm.results.reading.run_scores import IN, OUT, RunScores
 from domainbed_drm.results.selection.experiments import Experiment
 from domainbed_drm.results.selection.rows import Row, name_of
@@ -60,10 +61,11 @@ def missing_notes(experiments: Sequence[Experiment], rule: str) -> list[str]:
         algorithms = abridged(
             list(dict.fromkeys(experiment.new_name or experiment.algorithm for experiment in without_pairs)), 8
         )
-        notes.append(
-            f"Missing for {algorithms} on {without_pairs[0].dataset}: the runs that hold out pairs of domains. "
+        text = (
+            f"Missing for {algorithms} on {{}}: the runs that hold out pairs of domains. "
             "Leave-one-out needs three domains or more, and a sweep without --single_test_envs."
         )
+        notes.append(Note.on(without_pairs[0].dataset, text))
     return notes
 
 
@@ -72,7 +74,8 @@ def missing_note(experiment: Experiment, needed: Iterable[tuple[int, ...]]) -> l
     if not missing:
         return []
     runs = f"{counted(len(missing), 'run')} of {experiment.name}"
-    return [f"Missing or unfinished: {runs}, holding out {abridged(missing, 6)}."]
+    text = f"Missing or unfinished: {runs}, holding out {abridged(missing, 6)}."
+    return [Note.of(text, "Runs are missing or unfinished on {}; the benchmark table lists them.", experiment.dataset)]
 
 
 def _lacks_labels(run: RunScores, variant: str, target: int) -> bool:
@@ -95,7 +98,9 @@ def _too_few_labels_notes(experiments: Sequence[Experiment]) -> list[str]:
     like, notes = experiments[0], []
     for count in sorted({count for count, _ in lacking}):
         names = abridged([like.domains[target] for own, target in sorted(lacking) if own == count], 8)
-        notes.append(f"X on {like.dataset} for @{count}: the out split of {names} has too few samples to label.")
+        text = f"X on {like.dataset} for @{count}: the out split of {names} has too few samples to label."
+        kind = f"X for @{count}: a held-out domain's out split has too few samples to label on {{}}."
+        notes.append(Note.of(text, kind, like.dataset))
     return notes
 
 
@@ -111,7 +116,7 @@ def unscored_notes(experiment: Experiment, rule: str, held_out: Sequence[tuple[i
     notes: list[str] = []
     if experiment.cut_short and not survives_halving(experiment, rule):
         if experiment.stopped:
-            return [HALVED_NOTE.format(experiment.dataset)]
+            return [Note.on(experiment.dataset, HALVED_NOTE)]
         notes.append(HALVED_NOTE.format(f"{experiment.dataset} for {abridged(list(halved_rows(experiment)))}"))
     singles = [run for run in experiment.runs.values() if len(run.test_envs) == 1]
     if rule == "oracle" and any(
@@ -142,10 +147,9 @@ def unscored_notes(experiment: Experiment, rule: str, held_out: Sequence[tuple[i
             remedy = "the kept models, and the steps that --eval selected scores, are those that accuracy selects"
         if has_gaps:
             remedy = "--eval selected scores the test only at the steps that the other two rules can choose"
-        notes.append(
-            f"Under {rule}, selected models on {experiment.dataset} have no {yardstick.shown.name}, so their cells "
-            f"are empty: {listed}; {remedy}."
-        )
+        lack = f"Under {rule}, selected models on {{}} have no {yardstick.shown.name}, so their cells are empty"
+        text = f"{Note.on(experiment.dataset, lack)}: {listed}; {remedy}."
+        notes.append(Note.of(text, f"{lack}; {remedy}.", experiment.dataset))
     return notes
 
 
@@ -183,9 +187,11 @@ def _undefined_notes(experiment: Experiment, rule: str, held_out: Sequence[tuple
             f"Under {rule}, any other domains select; if none can, the trial is left out.",
         ),
     ]
-    return [
-        f"{metric.name} is undefined, as it is for one class alone, on {experiment.dataset}'s {data} data of "
-        f"{abridged([f'{experiment.domains[domain]} (trial {trial})' for domain, trial in sorted(places)])}. {outcome}"
-        for places, metric, data, outcome in outcomes
-        if places
-    ]
+    notes: list[str] = []
+    for places, metric, data, outcome in outcomes:
+        if places:
+            where = abridged([f"{experiment.domains[domain]} (trial {trial})" for domain, trial in sorted(places)])
+            start = f"{metric.name} is undefined, as it is for one class alone, on"
+            text = f"{start} {experiment.dataset}'s {data} data of {where}. {outcome}"
+            notes.append(Note.of(text, f"{start} some {data} data of {{}}. {outcome}", experiment.dataset))
+    return notes

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from domainbed_drm.core.errors import abridged, counted
 from domainbed_drm.core.spec.identity import describe_setting, differing_keys, hparam_key
 from domainbed_drm.results.prose.gaps import halved_rows
+from domainbed_drm.results.prose.notes import Note
 from domainbed_drm.results.selection.experiments import Experiment, edited_plugins
 from domainbed_drm.results.selection.rows import Row, name_of
 from domainbed_drm.results.selection.versions import COPY
@@ -48,10 +49,12 @@ def fairness_notes(experiments: Sequence[Experiment]) -> list[str]:
     if len({(e.setting.get(COPY), e.setting.get("data")) for e in experiments}) > 1:
         notes.append(f"The rows are from different copies of {dataset}, and can't be compared.")
     if (like := experiments[0]).is_partial:
-        notes.append(
+        text = (
             f"The sweep holds out only {abridged(like.target_names, 8)}, so its average can't be compared with "
             f"one over all {len(like.domains)} domains of {dataset}."
         )
+        kind = "The sweep holds out only some domains of {}, so those averages can't be compared with ones over all."
+        notes.append(Note.of(text, kind, f"{dataset} ({len(like.targets)} of {len(like.domains)})"))
     return notes
 
 
@@ -77,7 +80,7 @@ def _unequal_search_notes(experiments: Sequence[Experiment]) -> list[str]:
     if len(names_with) < 2:
         return []
     listed = "; ".join(f"{', '.join(names)}: {counted(count, 'draw')}" for count, names in names_with.items())
-    return [f"The searches on {experiments[0].dataset} are unequal, which favours the larger ({listed})."]
+    return [Note.on(experiments[0].dataset, f"The searches on {{}} are unequal, which favours the larger ({listed}).")]
 
 
 def frozen_notes(experiments: Sequence[Experiment]) -> list[str]:

@@ -60,6 +60,7 @@ def _filled(run: RunScores, evaluations: Sequence[RunScores], several: Collectio
             np.copyto(ours, evaluation.scores[row, 0], where=np.isnan(ours))
         run.not_finite |= {(renamed.get(name, name), step) for name, step in evaluation.not_finite}
         run.summaries = {**evaluation.summaries, **run.summaries}
+        run.slim = run.slim or evaluation.slim
         shown = run.yardstick.shown.name
         run.undefined = {**run.undefined, shown: run.undefined[shown] | evaluation.undefined[shown]}
         run.details = run.details.with_evaluation(evaluation.details, renamed, steps, len(run.steps))

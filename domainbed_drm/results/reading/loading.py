@@ -31,6 +31,7 @@ from domainbed_drm.results.reading.details import NO_DETAILS, Details
 from domainbed_drm.results.reading.inputs import ASKED_DOMAINS, stored_runs
 from domainbed_drm.results.reading.metric_values import metric_values, recorded_metrics, undefined_splits
 from domainbed_drm.results.reading.run_scores import RunScores
+from domainbed_drm.results.reading.slim import SLIM, refuse_slim, without_slim_twins
 from domainbed_drm.results.reading.yardstick import Yardstick, find_metric
 
 
@@ -70,6 +71,9 @@ def load_runs(
         if len(runs) == before:
             raise InputError(f"the input {root} has no records: no {RESULTS} with any, in it or in its subfolders")
     domainbed.warn_of_unread(foreign)
+    runs = without_slim_twins(runs)
+    if select_by != ACCURACY:
+        refuse_slim(runs, f"selection by {select_by}")
     for dataset, digests in reading.groups.items():
         if len(digests) > 1:
             raise InputError(f"the groups of {dataset} differ between these records, so worst_group can't be compared")
@@ -168,6 +172,7 @@ def _scores(stored: StoredRun, records: list[Record], attempt: int, is_shared: b
         caveats={(name, r["step"]): text for r in records if "caveats" in r for name, text in r["caveats"].items()},
         summaries=ours.get("summaries", {}),
         asked=last.get(ASKED_DOMAINS) or range(len(domains)),
+        slim=Path(stored.path).parent.name if ours.get(SLIM) is True else "",
     )
 
 

@@ -14,16 +14,28 @@ FORMAT = "domainbed_drm.pack"
 MAX_RUN_MB = 256
 
 
-def write_pack(path: Path, runs: Iterable[StoredRun]) -> None:
+def write_pack(path: Path, runs: Iterable[StoredRun], *, sort: bool = False) -> None:
+    """Runs that are alike compress better side by side. Sorting them holds all their lines in memory."""
+    lines = ((_kind_of(run), _line_of(run)) for run in map(portable, runs))
     with atomic_writer(path) as file, lzma.LZMAFile(file, "w") as packed:
         packed.write(json.dumps({"format": FORMAT, "format_version": FORMAT_VERSION}).encode() + b"\n")
-        for run in map(portable, runs):
-            entry = {"name": Path(run.path).name, "done": run.done, "damaged": run.damaged, "records": run.records}
-            entry |= {"stopped": True} if run.stopped else {}
-            line = json.dumps(strict(entry), separators=(",", ":"))
-            if len(line) >= MAX_RUN_MB * 2**20:
-                raise InputError(f"can't pack {run.path}: its records pass the limit of {MAX_RUN_MB} MB for a run")
-            packed.write(line.encode() + b"\n")
+        for _, line in sorted(lines) if sort else lines:
+            packed.write(line)
+
+
+def _kind_of(run: StoredRun) -> list[str]:
+    """A trial's runs have the same splits, and so many of the same accuracies."""
+    args = run.records[0]["args"] if run.records else {}
+    return [str(args.get(name)) for name in ("dataset", "trial_seed", "algorithm", "test_envs")]
+
+
+def _line_of(run: StoredRun) -> bytes:
+    entry = {"name": Path(run.path).name, "done": run.done, "damaged": run.damaged, "records": run.records}
+    entry |= {"stopped": True} if run.stopped else {}
+    line = json.dumps(strict(entry), separators=(",", ":"))
+    if len(line) >= MAX_RUN_MB * 2**20:
+        raise InputError(f"can't pack {run.path}: its records pass the limit of {MAX_RUN_MB} MB for a run")
+    return line.encode() + b"\n"
 
 
 def read_pack(path: Path) -> Iterator[StoredRun]:

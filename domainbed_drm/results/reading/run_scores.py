@@ -61,6 +61,7 @@ class RunScores:
     caveats: Mapping[tuple[str, int], str]  # by variant and step
     summaries: Mapping[str, str]  # of its plugins' classes, by kind and name
     asked: Sequence[int]  # the domains that its sweep was to hold out
+    slim: str  # the name of the pack, if any of its records are slim
     yardstick: Yardstick = field(default_factory=Yardstick)
 
     @property
@@ -105,6 +106,7 @@ class RunScores:
             criteria=np.concatenate([self.criteria, other.criteria[rows]]),
             not_finite=self.not_finite | other.not_finite,
             constant=self.constant or other.constant,
+            slim=self.slim or other.slim,
             caveats={**other.caveats, **self.caveats},
             summaries={**other.summaries, **self.summaries},
             details=self.details.joined_with(other.details),

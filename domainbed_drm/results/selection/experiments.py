@@ -157,6 +157,10 @@ def by_dataset(experiments: Sequence[Experiment]) -> list[list[Experiment]]:
     return list(groups.values())
 
 
+def all_runs(experiments: Iterable[Experiment]) -> list[RunScores]:
+    return [run for experiment in experiments for run in experiment.runs.values()]
+
+
 def edited_plugins(experiments: Iterable[Experiment]) -> list[str]:
     """Those of which these experiments used more than one version."""
     versions = Counter(name for name, _ in set().union(*(experiment.plugins for experiment in experiments)))

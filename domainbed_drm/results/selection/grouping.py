@@ -90,6 +90,7 @@ def _precedence(run: RunScores) -> tuple[object, ...]:
     return (
         not run.finished,
         run.attempt,
+        bool(run.slim),
         sorted(run.add_ons.items()),
         str(run.outcome),
         run.diverged,

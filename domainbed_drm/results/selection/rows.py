@@ -12,6 +12,7 @@ COPIES_MARK = "copies kept"
 TRANSDUCTIVE_MARK = "*"
 TRANSDUCTIVE_NOTE = "Transductive: each group of test samples chooses together, and must come from one domain."
 WHOLE_SPLIT_NOTE = "Transductive: it sees the unlabelled inputs of the split that it is scored on."
+BY_GROUP_NOTE = "With -batch, each group of test samples chooses together, and must come from one domain."
 LABELLED_NOTE = "With @N, it also has N labelled samples of the held-out domain, which aren't among those scored."
 
 
@@ -94,6 +95,15 @@ class Row:
     @property
     def is_headline(self) -> bool:
         return not self.variant or self.described.shown
+
+
+def mark_note(rows: Sequence[Row]) -> str:
+    """One footnote for all these transductive rows."""
+    kinds = {row.transductive_note for row in rows}
+    if kinds == {TRANSDUCTIVE_NOTE}:
+        return f"{TRANSDUCTIVE_MARK} {TRANSDUCTIVE_NOTE}"
+    further = [BY_GROUP_NOTE] * (TRANSDUCTIVE_NOTE in kinds) + [LABELLED_NOTE] * (LABELLED_NOTE in kinds)
+    return " ".join([TRANSDUCTIVE_MARK, WHOLE_SPLIT_NOTE, *further])
 
 
 def rows_of(experiment: Experiment, rule: str) -> list[Row]:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from domainbed_drm.core.errors import InputError, unknown
-from domainbed_drm.results.selection.experiments import Experiment
+from domainbed_drm.results.reading.slim import refuse_slim
+from domainbed_drm.results.selection.experiments import Experiment, all_runs
 from domainbed_drm.results.selection.request import Request
 from domainbed_drm.results.selection.rows import Row
 from domainbed_drm.results.tables.base import TableSet
@@ -34,6 +35,13 @@ TABLES: dict[str, Callable[[Sequence[Experiment], Request], TableSet]] = {
     )
 }
 NEED_DETAILS = ("mixture", "complexity", "hparams")
+OF_SLIM_PACKS = ("benchmark", "summary", "compare", "gains", "single_source")
+
+
+def build_table(name: str, experiments: Sequence[Experiment], request: Request) -> TableSet:
+    if name not in OF_SLIM_PACKS:
+        refuse_slim(all_runs(experiments), f"the table {name}")
+    return TABLES[name](experiments, request)
 
 
 def check_row_names(experiments: Sequence[Experiment], request: Request, sets: Sequence[TableSet]) -> None:

@@ -13,7 +13,7 @@ from domainbed_drm.results.reading.yardstick import Yardstick
 from domainbed_drm.results.selection.cells import Cell, Difference
 from domainbed_drm.results.selection.experiments import AVERAGE, Experiment
 from domainbed_drm.results.selection.request import Request
-from domainbed_drm.results.selection.rows import COPIES_MARK, TRANSDUCTIVE_MARK, Row
+from domainbed_drm.results.selection.rows import COPIES_MARK, Row, mark_note
 from domainbed_drm.results.selection.rules import HEADINGS
 from domainbed_drm.results.tables.quoted import GivenRow
 
@@ -129,8 +129,8 @@ class TableSet:
         """Under a rule, with notes on its marks. `given` rows aren't runs, and make no table by themselves."""
         rows = self._in_order(rows)
         cells = [entry for row in rows for entry in row.entries if isinstance(entry, Cell)]
-        marked = sorted((row.of for row in rows if cells and row.of.is_marked), key=lambda row: row.contest)
-        marks = [f"{TRANSDUCTIVE_MARK} {row.transductive_note}" for row in marked]
+        marked = [row.of for row in rows if cells and row.of.is_marked]
+        marks = [mark_note(marked)] if marked else []
         if any(cell.diverged for cell in cells):
             marks.append(f"{DIVERGED_MARK} {DIVERGED_NOTE}")
         if rule == "oracle":

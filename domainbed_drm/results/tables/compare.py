@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from domainbed_drm.core.errors import InputError, counted, unknown
+from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.variants import merge_variants
 from domainbed_drm.results.selection.cells import Difference, on_test, on_validation
 from domainbed_drm.results.selection.differences import (
@@ -14,7 +15,7 @@ from domainbed_drm.results.selection.differences import (
     paired_rows,
     shared_differences,
 )
-from domainbed_drm.results.selection.experiments import Experiment, by_dataset
+from domainbed_drm.results.selection.experiments import Experiment, all_runs, by_dataset
 from domainbed_drm.results.selection.request import Request
 from domainbed_drm.results.selection.rows import Row, dataset_title, name_of, rows_of
 from domainbed_drm.results.tables.base import ROW_COLUMNS, Shown, TableSet
@@ -79,9 +80,11 @@ def _add_dataset(built: TableSet, rule: str, group: Sequence[Experiment]) -> Non
                 compared |= {(own.experiment, own.variant): own for own in (other, row)}
 
     warnings += _too_few_trials(dataset, trial_counts, request.interval)
+    metric = group[0].yardstick.shown
+    if metric.name != ACCURACY and any(run.slim for run in all_runs(group)):
+        warnings.append(f"X under Source val: a slim pack has no {metric.name} of the sources, only their accuracy.")
     built.warnings += warnings
     name = request.baseline_name
-    metric = group[0].yardstick.shown
     unit = f"Points of {metric.name}" if metric.is_fraction else f"Differences of {metric.name}"
     notes = [_NOTE.format(unit, request.interval), *against_whom]
     if not shown:
