@@ -159,7 +159,7 @@ def motion_features(window: np.ndarray) -> np.ndarray:
     return np.concatenate([window.mean(axis=0), window.std(axis=0), *quartiles, *bands, correlations])
 
 
-def activities(find: Find, file: Path) -> None:
+def activities(inputs_of: Callable[[np.ndarray], np.ndarray], find: Find, file: Path) -> None:
     folder = find("Human-Activity-Recognition-Using-Smartphones.github.io") / "Data/Original-Data/HAPT-Dataset/Raw-Data"
     spans = pd.read_csv(folder / "labels.txt", sep=" ", names=["session", "person", "activity", "first", "last"])
     parts: list[Part] = []
@@ -169,7 +169,7 @@ def activities(find: Find, file: Path) -> None:
         )
         for span in own.itertuples():
             for window in windows(signal[span.first - 1 : span.last], 128):
-                parts.append((motion_features(window)[None], ACTIVITIES[span.activity], f"s{person:02}"))
+                parts.append((inputs_of(window)[None], ACTIVITIES[span.activity], f"s{person:02}"))
     save_arrays(file, parts)
 
 
@@ -250,7 +250,9 @@ def distinct_texts(rows: pd.DataFrame) -> pd.DataFrame:
 BUILDERS: dict[str, Callable[[Find, Path], None]] = {
     "PACS": partial(copy_images, "Homework3-PACS", "PACS"),
     "OfficeCaltech": partial(copy_images, "Office_Caltech_DA_Dataset", "."),
-    **{f"{build.__name__}.npz": build for build in (digits, gas, bearings, activities, electricity, defects, bank)},
+    **{f"{build.__name__}.npz": build for build in (digits, gas, bearings, electricity, defects, bank)},
+    "activities.npz": partial(activities, motion_features),
+    "activity_windows.npz": partial(activities, np.transpose),  # for sweep/activities.toml
     "heart.csv": heart,
     "hate.parquet": hate,
     "reviews.parquet": reviews,

@@ -77,6 +77,9 @@ def test_windows_of_motion_stay_inside_their_activity(script):
     arrays = built(script, "activities.npz")
     assert arrays["x"].shape == (3, 93) and arrays["x"][:, 0].tolist() == [74.5, 202.5, 514.5]
     assert arrays["y"].tolist() == ["standing", "standing", "walking"] and set(arrays["domain"]) == {"s02"}
+    raw = built(script, "activity_windows.npz")
+    assert raw["x"].shape == (3, 6, 128) and raw["x"][1, 5].tolist() == list(range(139, 267))
+    assert raw["y"].tolist() == arrays["y"].tolist()
 
 
 def test_the_tables(script):
@@ -143,7 +146,7 @@ def test_the_recipe_reads_what_the_script_builds_and_holds_out_evenly_spaced_dom
     assert sorted(path.name for path in (suite / "OfficeCaltech").iterdir()) == list("abcd")
     domains = {"digits": 5, "gas": 8, "bearings": 4, "activities": 30, "electricity": 8, "defects": 12, "bank": 6}
     domains |= {"hate": 4, "reviews": 16, "heart": 4}
-    for name in script.BUILDERS.keys() - {"PACS", "OfficeCaltech"}:
+    for name in script.BUILDERS.keys() - {"PACS", "OfficeCaltech", "activity_windows.npz"}:
         file = suite / name
         domain = np.arange(domains[file.stem]).repeat(10)
         y, x = np.arange(len(domain)) % 2, random.normal(size=(len(domain), 2))

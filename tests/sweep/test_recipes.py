@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from helpers import ROOT, make_images
@@ -13,6 +14,9 @@ def test_a_recipe_states_its_number_of_jobs(cli, recipe):
     make_images("datasets/OfficeCaltech", "abcd", count=1)
     patients = [f"{hospital},{n % 2},1,1,1,1,{200 + n}\n" for hospital in "abcd" for n in range(10)]
     Path("datasets/heart.csv").write_text("hospital,disease,cp,restecg,slope,thal,chol\n" + "".join(patients))
+    Path("datasets/suite").mkdir()
+    for name in ("activities", "activity_windows"):
+        np.savez(f"datasets/suite/{name}", x=np.arange(300)[:, None], y=np.arange(300) % 2, domain=np.arange(300) // 10)
     stated = re.search(r"([\d,]+) jobs", recipe.read_text())[1]
     assert len(cli("sweep", "launch", "--recipe", recipe, "--dry_run").out.splitlines()) == int(stated.replace(",", ""))
     assert f"`{recipe.name}`" in (ROOT / "docs/sweeps.md").read_text()
