@@ -265,6 +265,28 @@ def test_parquets_types_survive():
     assert list(table.inputs["stay"]) == [0.5, 1] and list(table.inputs["day"]) == [1, 2]
 
 
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("%Y-%m-%d", "%Y-%m", "%m/%Y", "%b %Y", "%B %Y", "%Y-%b-%d", "%Y%m%dT%H%M%SZ", "%A, %B %d, %Y", "%d%b%y"),
+        *("%a, %d %b %Y %H:%M:%S GMT", "%a %b %d %H:%M:%S +0100 %Y", "%Y-%m-%d %I:%M %p EST", "%YQ%q"),
+    ],
+)
+def test_a_date_is_no_category_however_it_is_written(form):
+    dates = pd.period_range("2019-10-01", periods=4, freq="Q").asfreq("D", "start").strftime(form).tolist()
+    assert list(table_with(day=dates).inputs["day"][:4]) == [18170, 18262, 18353, 18444]
+    assert list(table_with({"periods": "year"}, domain=dates).domains.categories) == ["2019", "2020"]
+
+
+def test_what_only_resembles_a_date():
+    for words in (["Market 2019", "Junior 2020"], ["1234-05", "4321-11"], ["2019-20", "2020-21"], ["May", "June"]):
+        assert table_with(kind=words).readings["kind"]["kind"] == "categories"
+    months = [f"{year}-{month:02}" for year in (2019, 2020) for month in range(1, 11)]
+    assert list(table_with(domain=months).domains.categories) == months
+    with pytest.raises(InputError, match="has 'Nov-19'"):  # as days, these would be cut out of order
+        table_with({"periods": 2}, domain=["Nov-19", "Dec-19", "Jan-20", "Feb-20"])
+
+
 def test_periods(inputs):
     file = inputs / "date_domain.csv"
     assert opened(file, periods="year")[0].domains == ("2019", "2020", "2021")

@@ -11,22 +11,33 @@ from domainbed_drm.datasets.names import plain_text
 from domainbed_drm.datasets.tables.cells import NO_NUMBER, distinct, without_gaps
 
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_MONTH_NAMES = "january february march april may june july august september october november december"
 _DAY_AND_MONTH = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)\b")
+_WEEKDAY = r"(?i:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? "
 _DATE = re.compile(
-    rf"(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]\d\d|\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d\.\d\d\.\d\d"
-    rf"|\d\d?\.?[- ]?{_MONTH}[- ]?\d\d(\d\d)?|{_MONTH} \d\d?,? \d{{4}})(,?[T ]\d\d?:\d\d.*)?"
+    rf"({_WEEKDAY})?(\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]\d\d|\d\d?[-/.]\d\d?[-/.]\d{{4}}|\d\d\.\d\d\.\d\d"
+    rf"|(\d\d?\.?|\d{{4}})[- ]?{_MONTH}[- ]?\d\d(\d\d)?|{_MONTH} \d\d?,? \d{{4}})(,?[T ]\d\d?:\d\d.*)?"
+    rf"|{_WEEKDAY}{_MONTH} +\d\d? \d\d:\d\d.* \d{{4}}|\d{{8}}T\d{{6}}Z?"
 )
+_YEAR = r"(19|20)\d\d"
+_MONTH_ALONE = "(?i:{})".format("|".join(f"{name}|{name[:3]}" for name in _MONTH_NAMES.split()))  # not Market 2019
+# A month, a quarter or a week.
+_SPAN = re.compile(
+    rf"{_YEAR}([-/](0[1-9]|1[0-2])|-?Q[1-4]|-W\d\d)|((0?[1-9]|1[0-2])/|{_MONTH_ALONE}[- ]){_YEAR}|{_MONTH_ALONE}-\d\d"
+)
+_QUARTER = re.compile(r"(\d{4})-?Q([1-4])")
 _DURATION = re.compile(r"(-?\d+ days?,? \+?)?\d+:\d\d:\d\d(\.\d+)?")
-_ZONE = re.compile(r"(:\d\d(?:\.\d+)?) ?(Z|UTC|[+-]\d\d:?\d\d)$")
+_ZONE = re.compile(r"(:\d\d(?:\.\d+)?(?: ?[AP]M)?) ?(Z|UTC|[A-Z]{2,3}T|[+-]\d\d:?\d\d)(?=( \d{4})?$)")
 _DAY = pd.Timedelta(days=1)
 
 
-def are_times(column: pd.Series, gaps: Collection[str] = ()) -> bool:
-    """Whether it holds dates or durations, but for a stray word at most."""
+def are_times(column: pd.Series, gaps: Collection[str] = (), *, or_spans: bool = True) -> bool:
+    """Whether it holds dates, durations or spans such as months, but for a stray word at most."""
     if column.dtype.kind in "mM":
         return True
     codes, texts = _texts(column.iloc[:: max(1, len(column) // 1000)], gaps)
-    is_time = np.array([bool(_DATE.fullmatch(text) or _DURATION.fullmatch(text)) for text in texts])[codes]
+    patterns = [_DATE, _DURATION, *[_SPAN] * or_spans]
+    is_time = np.array([any(pattern.fullmatch(text) for pattern in patterns) for text in texts])[codes]
     return bool(is_time.sum() > 0.9 * np.array(list(map(bool, texts)))[codes].sum())
 
 
@@ -43,8 +54,9 @@ def as_days(
     else:
         day_first = _is_day_first(column.name, texts) if day_first is None else day_first
         local = pd.Series([_ZONE.sub(r"\1", _year_first(text, day_first)) for text in texts])
-        dates = pd.to_datetime(local, format="mixed", errors="coerce")
-        days = (dates.where(local.str.contains(rf"\d{{4}}|{_MONTH}.*\d")) - pd.Timestamp("1970")) / _DAY
+        dates = pd.to_datetime(local, format="mixed", errors="coerce", utc=True).dt.tz_localize(None)
+        has_year = local.str.contains(rf"\d{{4}}|\d.*{_MONTH}.*\d")  # Jan-19 may be a day or a month
+        days = (dates.where(has_year) - pd.Timestamp("1970")) / _DAY
     values = days.to_numpy(float, na_value=np.nan)
     if (is_faulty := (np.isnan(values) & np.array(list(map(bool, texts))))[codes]).any():
         place = is_faulty.argmax()
@@ -96,6 +108,8 @@ def _is_day_first(name: object, texts: Sequence[str]) -> bool | None:
 
 
 def _year_first(text: str, day_first: bool | None) -> str:
+    if quarter := _QUARTER.fullmatch(text):
+        return f"{quarter[1]}-{3 * int(quarter[2]) - 2:02}"
     if not (date := _DAY_AND_MONTH.match(text)):
         return text
     day, month = (date[1], date[3]) if day_first else (date[3], date[1])

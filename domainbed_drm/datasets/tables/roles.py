@@ -94,7 +94,7 @@ def label_type(column: pd.Series, *, is_text_file: bool, are_codes: bool) -> str
 def domains_of(column: pd.Series, periods: str, *, are_codes: bool) -> pd.Categorical:
     if periods:
         return _several("domain", _periods_of(column, periods))
-    if not are_codes and are_times(column) and column.nunique() > _MOST_DATES:
+    if not are_codes and are_times(column, or_spans=False) and column.nunique() > _MOST_DATES:
         raise InputError(
             f"the domain column {column.name!r} has {column.nunique():,} different dates. Cut them into domains with "
             'the dataset option periods: "year", "month" or how many'
