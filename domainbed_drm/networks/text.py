@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from domainbed_drm.core.errors import InputError, describe
+from domainbed_drm.core.errors import InputError, counted, describe, note
 from domainbed_drm.core.hub_models import configuration_folder, read_configuration, source_of
 from domainbed_drm.core.spec.input_kinds import check_text_encoder_name
 from domainbed_drm.core.warm import kept_warm
@@ -89,6 +89,10 @@ class TextEncoder:
     def count_cut(self, texts: Sequence[str]) -> int:
         """How many have more than `max_tokens` tokens, and so lose their end."""
         return sum(len(tokens) > self.max_tokens for tokens in self._tokens(texts, self.max_tokens + 1))
+
+    def note_cut(self, cut: int, total: int) -> None:
+        if cut:
+            note("cut %s of %s short at %d tokens", f"{cut:,}", counted(total, "text"), self.max_tokens)
 
     @torch.no_grad()
     def embed(self, texts: Sequence[str], device: torch.device | str = "cpu") -> np.ndarray:

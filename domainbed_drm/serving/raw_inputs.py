@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from domainbed_drm.core.catalogue import CATALOGUE
-from domainbed_drm.core.errors import InputError, abridged, counted, log, note
+from domainbed_drm.core.errors import InputError, abridged, log, note
 from domainbed_drm.core.spec.input_kinds import IMAGES, ROWS, SERIES, TEXTS
 from domainbed_drm.datasets.images.decoding import as_rgb, decode, refuse_faulty
 from domainbed_drm.datasets.images.domain import Preprocessing, channels_first
@@ -174,22 +174,20 @@ class TableInputs(_FittedInputs):
 
     def _embed(self, texts: Sequence[str]) -> np.ndarray:
         encoder = self._text_encoder
-        if cut := encoder.count_cut(texts):
-            note("cut %s short at %d tokens", counted(cut, "text"), encoder.max_tokens)
+        encoder.note_cut(encoder.count_cut(texts), len(texts))
         return encoder.embed(texts)
 
     def _frame(self, given: Any) -> Any:
         import pandas as pd
 
         from domainbed_drm.datasets.tables.arrays import frame_of_inputs, holds_arrays
-        from domainbed_drm.datasets.tables.file_formats import ENDINGS, passed_over, read_frame, with_index_columns
+        from domainbed_drm.datasets.tables.file_formats import passed_over, read_frame, with_index_columns
 
         encoding = self.encoding
         if isinstance(given, pd.DataFrame):
             return with_index_columns(given, encoding.columns)
         is_text = [reading["kind"] for reading in encoding.readings.values()] == ["text"]
-        is_file = isinstance(given, str) and (os.path.exists(given) or given.lower().endswith(ENDINGS))
-        if is_text and not is_file and not isinstance(given, os.PathLike):
+        if is_text and not _names_files(given):
             return pd.Series(given).to_frame(encoding.columns[0])
         if not isinstance(given, str | os.PathLike | np.ndarray | Tensor):
             raise InputError("this model takes one table: a DataFrame, or a file")
@@ -237,6 +235,18 @@ def raw_inputs_of(saved: Mapping[str, Any]) -> RawInputs:
 def _only_file(given: Any) -> Any:
     """The command line gives a list."""
     return given[0] if isinstance(given, list) and len(given) == 1 and isinstance(given[0], str) else given
+
+
+def _names_files(given: Any) -> bool:
+    """Or else it is a text, or several."""
+    from domainbed_drm.datasets.tables.file_formats import ENDINGS
+
+    def is_file(own: Any) -> bool:
+        if not isinstance(own, str):
+            return isinstance(own, os.PathLike)
+        return os.path.exists(own) or (" " not in own and own.lower().endswith(ENDINGS))
+
+    return all(map(is_file, given if isinstance(given, list) and given else [given]))
 
 
 def _array_of(given: Any) -> tuple[np.ndarray, Any]:

@@ -168,11 +168,12 @@ def test_free_text_is_embedded_beside_other_columns(plain, cli, caplog):
     assert model.preprocessing(frame).shape == (120, 10)
     frame.to_csv("t.csv")
     result = cli("predict", "--model", "m.pkl", "t.csv")
-    assert "cut 1 text short" in result.err
+    assert "cut 1 of 4 texts short" in result.err
     assert [float(row["confidence"]) for row in result.rows] == pytest.approx(
         list(model.classify(frame).confidence), abs=1e-5
     )
     model = fitted(frame, hparams, text="review", ignore=["a", "b"])
     expected = model.preprocessing(frame.assign(review=["good", "bad"] * 60))
     torch.testing.assert_close(model.preprocessing(["good", "bad"]), expected[:2], atol=1e-3, rtol=0)
-    assert len(model.classify("good")) == 1
+    assert len(model.classify("good")) == len(model.classify("bad export to .csv")) == 1
+    assert "takes one table" in cli("predict", "--model", "m.pkl", "t.csv", "t.csv", expect=2).err  # they are no texts

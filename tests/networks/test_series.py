@@ -43,11 +43,22 @@ def test_time_before_channels_gets_a_question_and_gaps_are_named():
         as_series(np.where(X[4, 0, 7] == X, np.nan, X))
 
 
-def test_a_file_of_series_trains_adapts_and_classifies_raw_arrays(inputs):
-    train("run", dataset=f"arrays:{inputs / 'series.npz'}", hparams={"batch_size": 8}, steps=1, adapters=("bn",))
+def test_a_file_of_series_trains_and_classifies_raw_arrays(inputs):
+    train("run", dataset=f"arrays:{inputs / 'series.npz'}", hparams={"batch_size": 8}, steps=1)
     model, x = load_model("run"), np.load(inputs / "series.npz")["x"]
-    assert type(model.featurizer) is SeriesCNN and "bn" in records("run")[0]["variants"]
+    assert type(model.featurizer) is SeriesCNN
     assert model.classify(x).confidence[:2].tolist() == pytest.approx(model.classify(x[:2]).confidence.tolist())
+
+
+def test_bn_and_tent_undo_a_sensors_offset_which_the_scaling_never_sees():
+    y, domain = np.arange(240) % 2, np.arange(240) // 80
+    x = np.random.RandomState(0).randn(240, 1, 8) / 4 + (y + 3 * (domain == 0))[:, None, None]
+    np.savez("x.npz", x=x, y=y, domain=domain)
+    options = {"hparams": {"batch_size": 8}, "steps": 20, "checkpoint_freq": 20, "adapters": ("bn", "tent")}
+    train("run", dataset="arrays:x.npz", **options)
+    last = records("run")[-1]
+    assert last["env0_in_acc"] < 0.6 and all(last["variants"][own]["env0_in_acc"] > 0.9 for own in ("bn", "tent"))
+    assert load_model("run").preprocessing.encoding.channel_means == pytest.approx([0.5], abs=0.1)
 
 
 def test_only_copies_share_a_fingerprint():

@@ -9,17 +9,19 @@ import torch
 
 from domainbed_drm import InputError, load_model
 from domainbed_drm.core.catalogue import DatasetInfo
-from domainbed_drm.core.registry import ALGORITHMS
+from domainbed_drm.core.registry import ADAPTERS, ALGORITHMS
 from domainbed_drm.core.spec.input_kinds import INPUT_KINDS, InputShape
 from domainbed_drm.core.spec.search import SearchSpace
+from domainbed_drm.core.warm import keep_warm
 from domainbed_drm.networks import Featurizer, SmallMLP
 from domainbed_drm.networks.pretrained import architecture_only
 from domainbed_drm.networks.text import text_encoder
 from domainbed_drm.training.batches.cached_texts import cached_vectors
-from helpers import train, unavailable
+from helpers import records, train, unavailable
 
 TEXTS = ["a b", "c a b a", "", "b a", "a b", "c " * 20]
 TINY = {"backbone": "hf/mine", "backbone_weights": "tiny"}
+REVIEWS = {"dataset": "table:reviews.csv", "dataset_options": {"text": "review", "duplicates": "keep"}, "hparams": TINY}
 
 
 @pytest.fixture
@@ -104,14 +106,33 @@ def test_vectors_are_kept_for_these_texts_and_this_encoder(tiny, caplog):
         text_encoder(TINY, digest)
 
 
-def test_a_table_of_texts_trains_and_its_model_classifies_them(tiny):
+@pytest.fixture
+def reviews(tiny):
     stream = np.random.RandomState(0)
     texts = [" ".join(["ab"[row % 2], *stream.choice(["ab"[row % 2], "c"], 9)]) for row in range(60)]
     table = pd.DataFrame({"review": texts, "label": np.arange(60) % 2, "domain": np.arange(60) % 3})
     table.to_csv("reviews.csv", index=False)
-    options = {"text": "review", "duplicates": "keep"}
-    train("run", dataset="table:reviews.csv", dataset_options=options, hparams=TINY, steps=30, checkpoint_freq=30)
-    assert (load_model("run").classify(table)["class"] == table.label).mean() > 0.9
+    return table
+
+
+def test_a_table_of_texts_trains_and_its_model_classifies_them(reviews):
+    train("run", **REVIEWS, steps=30, checkpoint_freq=30)
+    assert (load_model("run").classify(reviews)["class"] == reviews.label).mean() > 0.9
+
+
+def test_all_algorithms_and_adapters_take_texts_or_say_what_they_need(reviews):
+    needs = {"MIRO": "fine-tunes", "DRM_MIRO": "fine-tunes", "ERM_Gray": "pixels"}
+    needs |= dict.fromkeys(["bn", "tent"], "BatchNorm")
+    adapters = [name for name in ADAPTERS if name not in needs]
+    with keep_warm():
+        for name in (name for name in ALGORITHMS if name not in needs):
+            train(name, **REVIEWS, algorithm=name, steps=1)
+            assert load_model(name).predict_proba(["a b", "c"]).sum(axis=1) == pytest.approx([1, 1])
+        train("adapted", **REVIEWS, algorithm="DRM", adapters=adapters, target_labels=(2,), steps=1)
+        assert {name.partition("@")[0] for name in records("adapted")[0]["variants"]} == set(adapters)
+        for name, need in needs.items():
+            with pytest.raises(InputError, match=need):
+                train(name, **REVIEWS, **{"adapters": [name]} if name in ADAPTERS else {"algorithm": name})
 
 
 def test_an_mlp_trains_on_the_vectors():
