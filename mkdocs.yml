@@ -13,6 +13,9 @@ nav:
       - tables.md
       - own-data.md
       - own-table.md
+      - reviews.md
+      - sensors.md
+      - future.md
       - models.md
       - add-a-baseline.md
       - hooks-and-adapters.md

@@ -2,6 +2,8 @@ import csv
 import io
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 import time
@@ -193,3 +195,17 @@ def in_pieces(folder, looks, **options):
         if train(folder, StopAt(looks), **options):
             return stops
     raise AssertionError("the run gets no further")
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)
+
+
+def code_block(page, language):
+    return code_blocks(page, language)[0]
+
+
+def commands_in(text):
+    """The words after `python -m domainbed_drm`, with a module such as .sweep as the first of them."""
+    found = re.findall(r"^ *python -m domainbed_drm[. ](.*)", text.replace("\\\n", ""), re.M)
+    return [shlex.split(line, comments=True) for line in found]

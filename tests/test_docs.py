@@ -14,23 +14,9 @@ import pytest
 from nbclient import NotebookClient
 
 import domainbed_drm
-from helpers import INLINE, ROOT, TINY, finish, make_images, noise_image, spawn
+from helpers import INLINE, ROOT, TINY, code_block, code_blocks, commands_in, finish, make_images, noise_image, spawn
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("[!.]*/README.md")]
-
-
-def code_blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S)
-
-
-def code_block(page, language):
-    return code_blocks(page, language)[0]
-
-
-def commands_in(text):
-    """The words after `python -m domainbed_drm`, with a module such as .sweep as the first of them."""
-    found = re.findall(r"^ *python -m domainbed_drm[. ](.*)", text.replace("\\\n", ""), re.M)
-    return [shlex.split(line, comments=True) for line in found]
 
 
 @pytest.fixture(scope="module")
