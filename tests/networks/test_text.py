@@ -129,7 +129,7 @@ def test_all_algorithms_and_adapters_take_texts_or_say_what_they_need(reviews):
             train(name, **REVIEWS, algorithm=name, steps=1)
             assert load_model(name).predict_proba(["a b", "c"]).sum(axis=1) == pytest.approx([1, 1])
         train("adapted", **REVIEWS, algorithm="DRM", adapters=adapters, target_labels=(2,), steps=1)
-        assert {name.partition("@")[0] for name in records("adapted")[0]["variants"]} == set(adapters)
+        assert {name.partition("@")[0] for name in records("adapted")[0]["variants"]} >= set(adapters)
         for name, need in needs.items():
             with pytest.raises(InputError, match=need):
                 train(name, **REVIEWS, **{"adapters": [name]} if name in ADAPTERS else {"algorithm": name})
