@@ -164,7 +164,7 @@ def test_free_text_is_embedded_beside_other_columns(plain, cli, caplog):
     frame = plain.assign(review=[None, "good " * 20, *np.where(plain.label, "good", "bad")[2:]])
 
     model = fitted(frame, hparams, text="review")
-    assert "1 of them are cut short at 12 tokens" in caplog.text
+    assert "cut 1 of 4 texts short at 12 tokens" in caplog.text
     assert model.preprocessing(frame).shape == (120, 10)
     frame.to_csv("t.csv")
     result = cli("predict", "--model", "m.pkl", "t.csv")

@@ -91,11 +91,12 @@ def test_vectors_are_kept_for_these_texts_and_this_encoder(tiny, caplog):
     def is_computed(texts, hparams=TINY):
         caplog.clear()
         assert np.array_equal(cached_vectors(hparams, texts, Path("cache")), text_encoder(hparams).embed(texts))
+        assert "cut 1 of 6 texts short at 12 tokens" in caplog.text  # also where the vectors were kept
         return "embedding" in caplog.text
 
     with architecture_only():
         assert cached_vectors(TINY, TEXTS, Path("cache")).shape == (6, 8) and not Path("cache").exists()
-    assert is_computed(TEXTS) and "1 of them are cut short at 12 tokens" in caplog.text
+    assert is_computed(TEXTS)
     assert not is_computed(TEXTS, TINY | {"backbone_weights": shutil.copytree("tiny", "moved")})
     assert is_computed(TEXTS[::-1])
     digest = text_encoder(TINY).digest

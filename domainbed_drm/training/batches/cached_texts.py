@@ -1,6 +1,6 @@
 """The vectors of a dataset's texts, computed once for all runs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,15 @@ def cached_vectors(
     if skips_weights() or not texts:
         return np.zeros(shape, np.float32)
 
-    def compute() -> Iterator[np.ndarray]:
-        pieces = [texts[start : start + _TEXTS_AT_ONCE] for start in range(0, len(texts), _TEXTS_AT_ONCE)]
-        cut = sum(map(encoder.count_cut, pieces))
-        ending = f"; {cut:,} of them are cut short at {encoder.max_tokens} tokens" if cut else ""
-        note("embedding %s texts with %s, once for all runs%s", f"{len(texts):,}", encoder.name, ending)
+    def cached(compute: Callable[[], Iterable[np.ndarray]], shape: tuple[int, ...], dtype: type[Any]) -> np.ndarray:
+        return CachedArray(cache_dir / "features", key, shape, dtype).get(compute)
+
+    def embed() -> Iterable[np.ndarray]:
+        note("embedding %s texts with %s, once for all runs", f"{len(texts):,}", encoder.name)
         return (encoder.embed(piece, device) for piece in pieces)
 
-    return CachedArray(cache_dir / "features", [digest_of(texts), encoder.digest], shape, np.float32).get(compute)
+    key = [digest_of(texts), encoder.digest]
+    pieces = [texts[start : start + _TEXTS_AT_ONCE] for start in range(0, len(texts), _TEXTS_AT_ONCE)]
+    cut = cached(lambda: [np.array([sum(map(encoder.count_cut, pieces))])], (1,), np.int64)
+    encoder.note_cut(int(cut[0]), len(texts))
+    return cached(embed, shape, np.float32)
