@@ -6,7 +6,7 @@ from pathlib import Path
 
 from domainbed_drm.core.errors import counted, log, note
 from domainbed_drm.core.store.files import make_folder
-from domainbed_drm.results.figures import accuracy, heads
+from domainbed_drm.results.figures import accuracy, grid, heads
 from domainbed_drm.results.figures.plotting import Drawing, add_legend, save_figure, set_title
 from domainbed_drm.results.selection.experiments import Experiment, by_dataset
 from domainbed_drm.results.selection.rows import TRANSDUCTIVE_MARK, all_rows, dataset_title
@@ -28,19 +28,18 @@ def draw_figures(experiments: Sequence[Experiment], rules: Sequence[str]) -> Ite
     stems: set[str] = set()
     for group in by_dataset(experiments):
         dataset = group[0].dataset
-        stem = re.sub(r"[^\w+-]+", "_", dataset).strip("_-")[:50] or "dataset"
-        while stem.casefold() in stems:
-            stem += "_"
-        stems.add(stem.casefold())
-
-        found = [
-            (f"{stem}_curves", ["Loss and accuracy over steps: first draw, mean of trials"], accuracy.curves(group))
-        ]
+        stem = _unused_stem(dataset, stems)
+        title = "Loss and accuracy over steps: first draw, mean of trials ± standard error"
+        found = [(f"{stem}_curves", [title], accuracy.curves(group))]
         for rule in rules:
             rows = [row for row in all_rows(group, rule) if any(row.by_domain)]
             selection = f"Selection: {HEADINGS[rule]}" + ", which uses held-out labels" * (rule == "oracle")
             selection += f", by {group[0].yardstick.select_by.name}" * (not group[0].yardstick.is_usual)
             found += [(f"{stem}_{name}_{rule}", [title, selection], draw(rows, rule)) for name, title, draw in _BY_RULE]
+            hparams: set[str] = set()
+            for hparam, drawn in grid.against_hparams(rows):
+                name = f"{stem}_grid_{_unused_stem(hparam, hparams)}_{rule}"
+                found.append((name, ["Mean accuracy against a grid's value", f"Grid: {hparam}", selection], drawn))
         for name, (title, *more), figure in found:
             if figure is None:
                 continue
@@ -53,6 +52,14 @@ def draw_figures(experiments: Sequence[Experiment], rules: Sequence[str]) -> Ite
             yield Drawing(name, ". ".join(lines) + ".", figure)
         if not any(figure for *_, figure in found):
             log.warning("there are no figures of %s: they need finished runs that hold out one domain", dataset)
+
+
+def _unused_stem(name: str, taken: set[str]) -> str:
+    stem = re.sub(r"[^\w+-]+", "_", name).strip("_-")[:50] or "dataset"
+    while stem.casefold() in taken:
+        stem += "_"
+    taken.add(stem.casefold())
+    return stem
 
 
 def save_figures(drawings: Sequence[Drawing], folder: Path) -> None:

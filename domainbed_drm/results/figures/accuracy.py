@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from domainbed_drm.core.variants import SCOPES, Choice, Family
@@ -17,7 +18,7 @@ from domainbed_drm.results.selection.cells import Cell, row_of
 from domainbed_drm.results.selection.experiments import Experiment
 from domainbed_drm.results.selection.rows import TRANSDUCTIVE_MARK, Row, name_of, rows_of
 
-_MEAN_ACCURACY = "Mean test accuracy (%)"
+MEAN_ACCURACY = "Mean test accuracy (%)"
 _MOST_POINTS = 20
 _DASHES = ("-", ":", "--", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (1, 3)))
 # Each gives a run's values by step, for one variant.
@@ -45,18 +46,18 @@ def curves(group: Sequence[Experiment]) -> Plot | None:
         for target, column in zip(experiment.targets, axes.T, strict=True):
             own = [run for run in runs if run.test_envs == (target,) and run.draw == first]
             for panel, read in zip(column, _CURVES.values(), strict=True):
-                steps, means = _mean_by_step([(run.steps, read(run, run.variants.index(variant))) for run in own])
+                steps, means, errors = _by_step([(run.steps, read(run, run.variants.index(variant))) for run in own])
                 style = _style(row, rows) | {"markevery": max(1, len(steps) // 5)}
-                panel.plot(steps, means, label=plain(row.title), **style)
+                _plot_with_band(panel, steps, means, errors, label=plain(row.title), **style)
     for column, domain in zip(axes.T, domains, strict=True):
         column[0].set_title(plain(f"{domain} held out"))
         column[-1].set_xlabel("Step")
     for panel, label in zip(axes[:, 0], _CURVES, strict=True):
-        panel.set_ylabel(_worded(label, rows))
+        panel.set_ylabel(worded(label, rows))
     return figure
 
 
-def _worded(label: str, rows: Sequence[Row]) -> str:
+def worded(label: str, rows: Sequence[Row]) -> str:
     """For the metric that the rows show."""
     metric = rows[0].experiment.yardstick.shown
     return plain(label.replace("accuracy", metric.name).replace(" (%)", " (%)" * metric.is_fraction))
@@ -70,14 +71,26 @@ def _style(row: Row, rows: Sequence[Row]) -> dict[str, Any]:
     return style | {"markerfacecolor": "white"} if row.variant else style
 
 
-def _mean_by_step(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[list[int], list[float]]:
-    """At the steps where every run has a value: under `--eval selected`, most lack a test accuracy."""
+def _plot_with_band(
+    panel: Axes, x: Sequence[int], means: Sequence[float], errors: Sequence[float], **style: Any
+) -> None:
+    panel.plot(x, means, **style)
+    if any(errors):
+        low, high = np.subtract(means, errors), np.add(means, errors)
+        panel.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
+
+
+def _by_step(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[list[int], list[float], list[float]]:
+    """The steps, and the means and standard errors there, as the tables compute them.
+
+    Only at the steps where every run has a value: under `--eval selected`, most lack a test accuracy.
+    """
     found: dict[int, list[float]] = defaultdict(list)
     for steps, values in runs:
         for step, value in zip(steps.tolist(), values.tolist(), strict=True):
-            found[step] += [value] * math.isfinite(value)
+            found[step] += [value / 100] * math.isfinite(value)
     whole = sorted(step for step, values in found.items() if len(values) == len(runs))
-    return whole, [float(np.mean(found[step])) for step in whole]
+    return whole, *means_and_errors([Cell.of(found[step], diverged=False) for step in whole])
 
 
 def against_gamma(rows: Sequence[Row], rule: str) -> Plot | None:
@@ -102,7 +115,7 @@ def against_gamma(rows: Sequence[Row], rule: str) -> Plot | None:
             for index, selector in enumerate(selectors):
                 points = [uniform.get(experiment), *(cells.get(Choice(selector, scope, gamma)) for gamma in gammas)]
                 places = np.arange(len(points)) + 0.05 * (index - (len(selectors) - 1) / 2)  # so that bars don't hide
-                means, errors = _means_and_errors(points)
+                means, errors = means_and_errors(points)
                 panel.errorbar(places, means, errors, label=plain(selector), elinewidth=0.8, **line_style(index))
             mark = f" {TRANSDUCTIVE_MARK}" if scope == "batch" else ""
             panel.set_title(plain(f"{name_of(experiment)}, by {scope}{mark}"))
@@ -110,7 +123,7 @@ def against_gamma(rows: Sequence[Row], rule: str) -> Plot | None:
         column[-1].set_xticks(range(len(names)), names)
         column[-1].set_xlabel("γ (bars: standard error)")
     for panel in axes[:, 0]:
-        panel.set_ylabel(_worded(_MEAN_ACCURACY, rows))
+        panel.set_ylabel(worded(MEAN_ACCURACY, rows))
     return figure
 
 
@@ -126,10 +139,10 @@ def against_draws(rows: Sequence[Row], rule: str) -> Plot | None:
     for row in rows:
         total = len(row.experiment.draws)
         counts = sorted(set(np.linspace(1, total, min(total, _MOST_POINTS)).round().astype(int).tolist()))
-        means, _ = _means_and_errors([_average_after(row, rule, count) for count in counts])
-        panel.plot(counts, means, label=plain(row.title), **_style(row, rows))
+        means, errors = means_and_errors([_average_after(row, rule, count) for count in counts])
+        _plot_with_band(panel, counts, means, errors, label=plain(row.title), **_style(row, rows))
     panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    panel.set(xlabel="Draws of hyperparameters", ylabel=_worded(_MEAN_ACCURACY, rows))
+    panel.set(xlabel="Draws of hyperparameters (bands: standard error)", ylabel=worded(MEAN_ACCURACY, rows))
     return figure
 
 
@@ -140,5 +153,5 @@ def _average_after(row: Row, rule: str, n_draws: int) -> Cell | None:
     return next((row_of(r.by_domain)[-1] for r in rows_of(fewer, rule) if r.variant == row.variant), None)
 
 
-def _means_and_errors(cells: Sequence[Cell | None]) -> tuple[list[float], list[float]]:
+def means_and_errors(cells: Sequence[Cell | None]) -> tuple[list[float], list[float]]:
     return [cell.mean if cell else math.nan for cell in cells], [(cell and cell.stderr) or 0.0 for cell in cells]
