@@ -1,9 +1,9 @@
-"""A method that reads names. Try: --plugin algorithms/prompts.py --algorithms ERM Prompted"""
+"""A method that reads names, with the transformers extra. Try: --plugin algorithms/prompts.py --algorithms ERM Prompted"""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, logging
 
 from domainbed_drm import Hparam, register_algorithm
 from domainbed_drm.algorithms import ERM
@@ -36,5 +36,6 @@ class Prompted(ERM):
 
 @torch.no_grad()
 def embed(texts):
+    logging.disable_progress_bar()
     tokenize, encoder = AutoTokenizer.from_pretrained(TEXT_ENCODER), AutoModel.from_pretrained(TEXT_ENCODER)
     return torch.cat([encoder(**tokenize(text, return_tensors="pt")).last_hidden_state.mean(dim=1) for text in texts])

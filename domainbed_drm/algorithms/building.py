@@ -27,9 +27,9 @@ class Blueprint:
     num_domains: int
     hparams: Hparams
     total_steps: int
-    dataset: str = ""
-    classes: Sequence[str] = ()
-    sources: Sequence[str] = ()
+    dataset: str
+    classes: Sequence[str]
+    sources: Sequence[str]
 
     def build(
         self, device: torch.device | str = "cpu", output_dir: Path = Path(), access: DataAccess | None = None

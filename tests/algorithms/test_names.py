@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from domainbed_drm import register_algorithm
+from domainbed_drm import load_model, register_algorithm
 from domainbed_drm.algorithms import ERM
 from domainbed_drm.testing import check_algorithm
 from helpers import ROOT, in_pieces, make_images, outcome, train, unavailable
@@ -25,7 +25,8 @@ def told():
 
 def test_it_gets_a_benchmarks_sources_in_full_and_not_the_held_out_one(told, pacs):
     train("run", algorithm="Listening", dataset="PACS", data_dir="data", test_envs=(1,), hparams=SMALL, steps=1)
-    assert told[1] == [(("dog", "house"), ("art_painting", "photo", "sketch"))]
+    load_model("run")
+    assert told[1] == [(("dog", "house"), ("art_painting", "photo", "sketch"))] * 2
 
 
 def test_the_check_gives_a_name_for_each_class_and_source(told):
@@ -49,5 +50,5 @@ def test_the_example_embeds_a_prompt_for_each_source_and_class(cli):
     assert in_pieces("pieces", 9, **options) >= 1 and outcome("whole") == outcome("pieces")
     prompts = ["a oil painting of a cat", "a oil painting of a dog", "a sketch of a cat", "a sketch of a dog"]
     expected = torch.from_numpy(TextEncoder("hf/sentence-transformers/all-MiniLM-L6-v2").embed(prompts))
-    vectors = torch.load("whole/model.pkl", weights_only=True)["model_dict"]["vectors"]
+    vectors = load_model("whole").algorithm.vectors
     assert torch.allclose(torch.nn.functional.normalize(vectors.flatten(0, 1)), expected, atol=1e-5)

@@ -39,7 +39,9 @@ def draw_figures(experiments: Sequence[Experiment], rules: Sequence[str]) -> Ite
             hparams: set[str] = set()
             for hparam, drawn in grid.against_hparams(rows):
                 name = f"{stem}_grid_{_unused_stem(hparam, hparams)}_{rule}"
-                found.append((name, ["Mean accuracy against a grid's value", f"Grid: {hparam}", selection], drawn))
+                found.append(
+                    (name, ["Mean accuracy ± standard error by a grid's value", f"Grid: {hparam}", selection], drawn)
+                )
         for name, (title, *more), figure in found:
             if figure is None:
                 continue

@@ -77,7 +77,8 @@ def _plot_with_band(
     panel.plot(x, means, **style)
     if any(errors):
         low, high = np.subtract(means, errors), np.add(means, errors)
-        panel.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=0)
+        width = 6 if len(x) == 1 else 0  # around one point, only its edge can show
+        panel.fill_between(x, low, high, color=style["color"], alpha=0.15, linewidth=width)
 
 
 def _by_step(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[list[int], list[float], list[float]]:

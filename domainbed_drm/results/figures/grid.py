@@ -95,7 +95,8 @@ def _figure(name: str, lines: Sequence[_Line], rows: Sequence[Row]) -> Plot:
                 style = line_style(index) | {"marker": "", "linewidth": 1.0}
                 panel.axhline(mean, label=plain(row.title, 60), **style)
                 panel.axhspan(mean - error, mean + error, color=style["color"], alpha=0.12, linewidth=0)
-        panel.set(xlabel=plain(f"{name} (bars and bands: standard error)", 60), ylabel=worded(label, rows))
+        scale = "" if panel.get_xscale() == "linear" else " (log axis)"
+        panel.set(xlabel=plain(name + scale), ylabel=worded(label, rows))
     return figure
 
 
