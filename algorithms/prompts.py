@@ -1,4 +1,4 @@
-"""A method that reads names, with the transformers extra. Try: --plugin algorithms/prompts.py --algorithms ERM Prompted"""
+"""A method that reads names; it needs transformers. Try: --plugin algorithms/prompts.py --algorithms ERM Prompted"""
 
 import torch
 import torch.nn.functional as F

@@ -34,6 +34,7 @@ def test_the_check_gives_a_name_for_each_class_and_source(told):
     assert {(len(classes), len(sources)) for classes, sources in told[1]} == {(4, 3), (4, 1)}
 
 
+@pytest.mark.slow
 def test_the_example_embeds_a_prompt_for_each_source_and_class(cli):
     from huggingface_hub import hf_hub_download
 

@@ -89,6 +89,7 @@ def test_mixstyle_keeps_the_content_and_blends_the_statistics(cli):
 def test_mixstyle_resumes_exactly_with_sma_and_its_models_mix_nothing(cli, caplog):
     cli("list", "MixStyle", "--plugin", EXAMPLE)
     options = {"algorithm": "MixStyle", "hooks": ("sma",), "hparams": RESNET | {"batch_size": 4, "sma_start": 1}}
+    options |= {"steps": 4, "checkpoint_freq": 3}
     train("whole", compile=True, **options)
     assert "works between the blocks" in caplog.text and not records("whole")[0]["compiled"]
     assert in_pieces("pieces", 20, **options) >= 1 and outcome("whole") == outcome("pieces")

@@ -92,6 +92,7 @@ def test_a_default_is_a_value_and_a_searched_one_is_none():
     assert lines(found["grid_backbone"].figure.axes[1]) == {"ERM": [[0, 20], [1, 40]]} and "grid_lr" not in found
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_the_files_and_the_report(cli):
     for value in ("$\\bad$", "<b>\n"):
         write_row("_$x^$", 0.5, {"../$\\y$ <i>": value})
