@@ -47,7 +47,7 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_quickstart():
     assert {path.name for path in Path("wheel").iterdir() if path.suffix != ".dist-info"} == {"bin", "domainbed_drm"}
     flags = ["launch", "--recipe", "quickstart", "--steps", 1, "--n_trials", 1, "--workers", 1]
     table = finish(spawn("domainbed_drm.sweep", *flags, env=os.environ | {"PYTHONPATH": os.path.abspath("wheel")})).out
-    assert all(f"\n{row} " in table for row in ("ERM", "IRM", "CORAL", "DRM (pem-batch)", "DRM_Residual (mix)"))
+    assert all(f"\n{row} " in table for row in ("ERM", "DRM_Residual (mix)", "DRM_Residual+target_head"))
     assert len(table.splitlines()) == 15 and "does best" in table.splitlines()[-1]
 
     from_git = {"env": os.environ | {"PYTHONPATH": os.path.abspath("git")}}

@@ -14,7 +14,7 @@ from domainbed_drm.datasets.download.sources import SOURCES
 _ALIASES = {"ColoredMNIST": "MNIST", "RotatedMNIST": "MNIST"}
 
 
-_BUILT_IN = ("ColoredDigits", "Debug28", "Debug224")
+_BUILT_IN = ("ColoredDigits", "PaintedDigits", "Debug28", "Debug224")
 
 
 def download(argv: Sequence[str]) -> int:

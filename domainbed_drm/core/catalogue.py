@@ -58,7 +58,7 @@ class DatasetInfo:
     sources: Sequence[Host | HubRepository] = ()  # original file names first, since names decide the splits
     terms: str = ""
     official: OfficialMetric | None = None
-    understanding: str = ""  # how the user's own data was read, in words
+    understanding: str = ""  # in words, how the user's own data was read, or how made-up data was made
     num_classes: int | None = None  # where it is known before the data is loaded
     corrections: tuple[str, ...] = ()  # where it is read or split otherwise than a release did; see corrections.py
 
@@ -83,6 +83,11 @@ def _one_file(address: str, checksum: str = "") -> Host:
 _DRIVE = "https://drive.google.com/uc?id="
 _CODALAB = "https://worksheets.codalab.org/rest/bundles/{}/contents/blob/"
 _COLOURS = ("+90%", "+80%", "-90%")
+_PAINTED = (
+    "PaintedDigits is made up from scikit-learn's 1,797 digits, to show the method and not to test it. The task is to "
+    "say whether a digit is below 5, and a quarter of the labels are flipped. All domains have the same digits, in red "
+    "or green, and the colour agrees with the label in 90%, 70% and 10% of their images."
+)
 _MNIST_FILES = {
     "train-images-idx3-ubyte.gz": "md5:f68b3c2dcbeaaa9fbdd348bbdeb94873",
     "train-labels-idx1-ubyte.gz": "md5:d53e105ee54ea40749a09fcbcd1e9432",
@@ -116,6 +121,7 @@ _DATASETS = [
     DatasetInfo("Debug28", ("0", "1", "2"), small_images=True, module="debug"),
     DatasetInfo("Debug224", ("0", "1", "2"), module="debug"),
     DatasetInfo("ColoredDigits", _COLOURS, small_images=True, module="digits"),
+    DatasetInfo("PaintedDigits", ("+90%", "+70%", "-90%"), small_images=True, module="digits", understanding=_PAINTED),
     DatasetInfo("ColoredMNIST", _COLOURS, small_images=True, module="mnist"),
     DatasetInfo("RotatedMNIST", ("0", "15", "30", "45", "60", "75"), small_images=True, module="mnist"),
     DatasetInfo(

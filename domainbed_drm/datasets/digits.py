@@ -1,4 +1,4 @@
-"""A stand-in for ColoredMNIST that needs no download. It is a demonstration, not a benchmark."""
+"""Stand-ins for ColoredMNIST that need no download. They are demonstrations, not benchmarks."""
 
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
@@ -16,6 +16,7 @@ from domainbed_drm.datasets.base import MultipleDomainDataset
 from domainbed_drm.datasets.mnist import COLOUR_NOISE, coloured, deal
 
 _SHIFTS = list(product((-1, 0, 1), repeat=2))
+_PAINT_NOISE = (0.1, 0.3, 0.9)  # so a mixture reaches the last with the weights -3 and 4; ColoredMNIST needs -7 and 8
 
 
 @kept_warm
@@ -29,13 +30,27 @@ def _enlarged_digits() -> tuple[Tensor, Tensor]:
     return large[:, 0].round().to(torch.uint8), rows[:, -1].long()
 
 
+def _shifted_copies(images: Tensor, digits: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.cat([images.roll(by, (1, 2)) for by in _SHIFTS]), digits.repeat(len(_SHIFTS))
+
+
 class ColoredDigits(MultipleDomainDataset, catalogued=True):
     """scikit-learn's 1,797 digits, each in nine shifted copies, with ColoredMNIST's noise and colours."""
 
     input_shape, num_classes, classes = (2, 28, 28), 2, ("5-9", "0-4")
 
     def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Mapping[str, Any]):
+        hands = deal(*_enlarged_digits(), len(COLOUR_NOISE))
         self.datasets = [
-            coloured(torch.cat([images.roll(by, (1, 2)) for by in _SHIFTS]), digits.repeat(len(_SHIFTS)), noise)
-            for (images, digits), noise in zip(deal(*_enlarged_digits(), 3), COLOUR_NOISE, strict=True)
+            coloured(*_shifted_copies(*hand), noise) for hand, noise in zip(hands, COLOUR_NOISE, strict=True)
         ]
+
+
+class PaintedDigits(MultipleDomainDataset, catalogued=True):
+    """Made up from scikit-learn's digits. Every domain has them all, and draws their noisy labels and colours anew."""
+
+    input_shape, num_classes, classes = (2, 28, 28), 2, ("5-9", "0-4")
+
+    def __init__(self, root: str | None, test_envs: Sequence[int], hparams: Mapping[str, Any]):
+        copies = _shifted_copies(*_enlarged_digits())
+        self.datasets = [coloured(*copies, noise) for noise in _PAINT_NOISE]

@@ -83,6 +83,12 @@ def test_colored_digits():
     assert len(copies.unique(dim=0)) == 9
 
 
+def test_painted_digits_differ_in_their_colours_alone():
+    dataset = load("PaintedDigits")
+    assert [colour_agreement(domain) for domain in dataset] == pytest.approx([0.9, 0.7, 0.1], abs=0.01)
+    assert len(dataset[0]) == 1797 * 9 and dataset[0].inputs.sum(1).equal(dataset[2].inputs.sum(1))
+
+
 @pytest.mark.parametrize("side", [28, 224])
 def test_debug(side):
     dataset = load(f"Debug{side}")
