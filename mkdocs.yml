@@ -16,6 +16,7 @@ nav:
       - reviews.md
       - sensors.md
       - future.md
+      - advise.md
       - models.md
       - add-a-baseline.md
       - hooks-and-adapters.md

@@ -74,8 +74,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme(follow):
-    assert re.search(r"^DRM_Residual \(mix\) \* +\d", follow("../README.md"), re.M)
-    assert "Results on ColoredDigits" in Path("report.html").read_text()
+    assert re.search(r"^DRM_Residual\+target_head \* +\d", follow("../README.md"), re.M)
+    assert "Results on PaintedDigits" in Path("report.html").read_text()
 
 
 def test_the_tutorial(follow):
@@ -156,7 +156,7 @@ def test_the_guide_goes_from_a_csv_file_to_a_new_hospital(cli, shared, capfd):
     patients[is_new].drop(columns=["disease", "hospital"]).to_csv("new.csv", index=False)
     (setting,), *commands = map(shlex.split, code_block("own-table.md", "sh").splitlines())
     printed = [cli(*(word.replace("$OPTIONS", setting.partition("=")[2]) for word in own[3:])) for own in commands]
-    assert "Will DRM help on heart?" in printed[1].out
+    assert printed[1].out.startswith("On heart, use ")
     predicted = [row["class"] for row in printed[-1].rows]
     assert (predicted == patients.disease[is_new]).mean() > 0.7  # the commoner class has 64%
     exec(code_block("own-table.md", "python"), variables := {})

@@ -12,7 +12,7 @@ COMMANDS = {
         "check this machine, a dataset, an algorithm, a hook or an adapter before a sweep",
         "cli.check.command:check",
     ),
-    "advise": ("find out whether DRM helps on a dataset", "cli.advise:advise"),
+    "advise": ("find out which method to use on a dataset", "cli.advise:advise"),
     "fit": ("train on all domains, and write one model file", "cli.fit:fit_command"),
     "predict": ("classify images or a table's rows with a trained model", "cli.predict:predict"),
     "study": ("run the paper's counterexample or its bound, or map where the mixture works", "cli.study.command:study"),

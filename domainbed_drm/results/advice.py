@@ -1,162 +1,183 @@
-"""In plain words, whether DRM helped in a sweep of ERM and DRM_Residual."""
+"""In plain words, which method to use on a new domain. So a held-out domain, and not a trial, is one observation."""
 
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from statistics import fmean, stdev
 from typing import NamedTuple
 
 from tabulate import tabulate
 
-from domainbed_drm.core.errors import InputError, abridged
-from domainbed_drm.core.metrics import ACCURACY
-from domainbed_drm.core.variants import LOW_R2, MOST_LOGITS, UNIFORM, Family
-from domainbed_drm.results.prose.cautions import no_better_than_a_constant
+from domainbed_drm.core.errors import InputError, abridged, counted
 from domainbed_drm.results.prose.verdict import margin
 from domainbed_drm.results.reading.run_scores import IN
 from domainbed_drm.results.reading.yardstick import Yardstick
 from domainbed_drm.results.rendering.escaping import one_line
-from domainbed_drm.results.selection.cells import Difference, on_test, on_validation, signed
-from domainbed_drm.results.selection.differences import differences_of
+from domainbed_drm.results.selection.cells import Difference, signed
+from domainbed_drm.results.selection.differences import t_interval
 from domainbed_drm.results.selection.experiments import Experiment
-from domainbed_drm.results.selection.mixtures import fitted_mixture
 from domainbed_drm.results.selection.rows import rows_of
 
-WORTHWHILE = 2.0  # points; a smaller gain doesn't pay for needing the target's inputs
-_RULE = "training_domain"
-# By verdict: the answer, its reason, and what to do next.
-_ANSWERS = {
-    "yes": (
-        "Yes.",
-        f"A gain of {WORTHWHILE:g} is worth having.",
-        "confirm it with a search of hyperparameters, and deploy with predict --adapt_to",
-    ),
-    "no": (
-        "No.",
-        f"It would take a gain of {WORTHWHILE:g} to be worth having.",
-        "stay with ERM, and try weight averaging and test-time templates",
-    ),
-    "unclear": ("Unclear.", f"It may or may not gain {WORTHWHILE:g}, which would be worth having.", "run more trials"),
-    "diverged": (
-        "Unclear.",
-        "But a loss diverged.",
-        "search the hyperparameters, with any lr of your own taken out of --hparams",
-    ),
-    "constant": (
-        "There is no telling.",
-        "But neither beats a constant prediction.",
-        "see whether a search of hyperparameters learns anything",
-    ),
-}
-_DIFFERENTLY = {"yes": "Yes", "no": "Little or not at all", "unclear": "Perhaps"}
+ADAPTER, LABEL_COUNTS = "target_head", (16, 64)
+_VARIANTS = ("", ADAPTER, *(f"{ADAPTER}@{count}" for count in LABEL_COUNTS))
+_NEVER_MATTERS, _ALWAYS_MATTERS = 0.5, 5.0  # a gap in points, whatever the noise
+
+
+class Method(NamedTuple):
+    algorithm: str
+    variant: str
+    scores: Mapping[str, float]  # in percent, by held-out domain, as the mean over trials
+
+    @property
+    def name(self) -> str:
+        return f"{self.algorithm}+{self.variant}" if self.variant else self.algorithm
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.scores.values())
+
+    def gains_over(self, other: "Method") -> list[float]:
+        return [score - other.scores[domain] for domain, score in self.scores.items()]
+
+    def leads(self, other: "Method", standard_errors: int = 1) -> bool:
+        gains = self.gains_over(other)
+        noise = standard_errors * stdev(gains) / math.sqrt(len(gains)) if len(gains) > 1 else math.inf
+        return fmean(gains) > min(max(noise, _NEVER_MATTERS), _ALWAYS_MATTERS)
+
+    def against(self, other: "Method") -> str:
+        gains = self.gains_over(other)
+        if not any(gains):
+            return f"{self.name} scores the same as {other.name}."
+        gain = Difference(fmean(gains), None, len(gains), interval=t_interval(gains))
+        return f"{self.name} is {margin(gain, other.name, Yardstick(), 'domains')}."
 
 
 class Evidence(NamedTuple):
-    own_head_gain: Difference  # on the sources' validation data, over the pooled head
-    gains: dict[str, Difference]  # of the mixture over ERM, for each held-out domain
-    average: Difference
-    r2: dict[str, float]
-    metric: str = ACCURACY
-    beats_constant: bool = True  # whether either method does, on the held-out domains
-    left_out: Sequence[str] = ()  # the held-out domains on which the metric is undefined
+    methods: Sequence[Method]  # the simplest first
+    constant: Method
+    metric: str
+    notes: Sequence[str] = ()
 
-    @property
-    def verdict(self) -> str:
-        if self.average.diverged:
-            return "diverged"
-        if not self.beats_constant:
-            return "constant"
-        by_gain = _is_worthwhile(self.average)
-        if by_gain == "unclear" and self.average.mean < WORTHWHILE and self.has_nothing_to_use:
-            return "no"
-        return by_gain
-
-    @property
-    def has_nothing_to_use(self) -> bool:
-        """A gain needs heads that differ, or a fit that lets the weights reach beyond them."""
-        return _is_worthwhile(self.own_head_gain) == "no" and all(r2 < LOW_R2 for r2 in self.r2.values())
+    def with_variant(self, *variants: str) -> list[Method]:
+        return [method for variant in variants for method in self.methods if method.variant == variant]
 
 
-def evidence_in(erm: Experiment, drm: Experiment) -> Evidence:
+def evidence_in(experiments: Sequence[Experiment]) -> Evidence:
     """From the held-out domains on which the metric is defined. That depends on their labels, and on no result."""
-    mixture = next((v for v in drm.described.values() if v.family == Family.MIXTURE and v.recommended), None)
-    if mixture is None:
-        raise InputError(f"the runs scored no mixture: its source domains × classes may be {MOST_LOGITS:,} at most")
-    metric = erm.yardstick.shown
-    undefined = {own for run in erm.runs.values() for own in run.test_envs if not run.defines(metric, own, IN)}
-    targets = [target for target in erm.targets if target not in undefined]
-    baseline = rows_of(replace(erm, targets=targets), _RULE)[0]
-    rows = {row.variant: row for row in rows_of(replace(drm, targets=targets), _RULE)}
-    mixed, pooled = rows.get(mixture.name), rows.get(UNIFORM)
-    too_little = InputError(
-        f"no trial has the {metric.name} of both algorithms, since too many splits hold only one class. Merge the "
-        "domains that have few samples of a class, or choose another --metric"
-    )
-    if not (mixed and pooled):
-        raise too_little
-    *gains, average = differences_of(mixed, baseline, on_test)
-    # On its own source a mixture is that source's head.
-    own_head_gain = differences_of(mixed, pooled, on_validation)[-1]
-    if not (average and own_head_gain):
-        raise too_little
-    return Evidence(
-        own_head_gain,
-        {drm.domains[target]: gain for target, gain in zip(targets, gains, strict=True) if gain},
-        average,
-        {drm.domains[target]: fit.r2.mean for target in targets if (fit := fitted_mixture(mixed, target))},
-        metric.name,
-        not no_better_than_a_constant([baseline, mixed], _RULE),
-        [drm.domains[target] for target in sorted(undefined)],
-    )
+    like, metric = experiments[0], experiments[0].yardstick.shown
+    undefined = {own for run in like.runs.values() for own in run.test_envs if not run.defines(metric, own, IN)}
+    names = {target: like.domains[target] for target in like.targets if target not in undefined}
+    if not names:
+        raise InputError(f"no held-out domain has a {metric.name}, since each has one class; choose another --metric")
+    methods, constants, notes = [], {}, []
+    for experiment in experiments:
+        rows = [row for row in rows_of(experiment, "training_domain") if row.variant in _VARIANTS]
+        if any(model.diverged for row in rows for model in row.models) or not all(map(rows[0].on, names)):
+            notes.append(f"{experiment.algorithm} is left out, since its loss diverged; try a lower lr in --hparams.")
+            continue
+        for row in rows:
+            by_domain = {name: row.on(target).values() for target, name in names.items() if row.on(target)}
+            scores = {name: 100 * fmean(model.test for model in own) for name, own in by_domain.items()}
+            constants |= {name: 100 * fmean(model.constant or 0 for model in own) for name, own in by_domain.items()}
+            if scores:
+                methods.append(Method(experiment.algorithm, row.variant, scores))
+    if not methods:
+        raise InputError("the loss of every method diverged; try a lower lr in --hparams")
+    if undefined:
+        left_out = abridged([like.domains[target] for target in sorted(undefined)], 8)
+        notes.append(f"This leaves out {left_out}, whose test data has only one class, and so no {metric.name}.")
+    return Evidence(methods, Method("a constant prediction", "", constants), metric.name, notes)
 
 
-def advice(dataset: str, evidence: Evidence, commands: Mapping[str, str], reading: str = "") -> str:
-    """`commands` has what to run next, by verdict. `reading` shows such a sweep, if its own table wouldn't do."""
-    answer, reason, next_step = _ANSWERS[evidence.verdict]
-    if evidence.verdict == "no" and _is_worthwhile(evidence.average) == "unclear":
-        reason += " That interval is wide, but the domains label alike, and no mixture fits any of them."
-    outcome = f"Averaged over the held-out domains, it is {margin(evidence.average, 'ERM', Yardstick())}."
-    if evidence.left_out:
-        reason += (
-            f" This leaves out {one_line(abridged(evidence.left_out, 8))}, whose test data has only one class in some "
-            f"or all trials, and so no {evidence.metric}."
+def simplest_good(methods: Sequence[Method]) -> Method:
+    """The first that the best doesn't lead. The best of several is flattered, so a narrow lead isn't trusted."""
+    best = max(methods, key=lambda method: method.mean)
+    return next(method for method in methods if not best.leads(method))
+
+
+def advice(dataset: str, evidence: Evidence, fit_commands: Mapping[str, str]) -> str:
+    """`fit_commands` is by algorithm. The text ends with one of them."""
+    chosen = simplest_good(evidence.with_variant("", ADAPTER))
+    paragraphs = [_headline(dataset, evidence, chosen), _table(evidence), _rival(evidence, chosen)]
+    if adapted := evidence.with_variant(ADAPTER):
+        best = max(adapted, key=lambda method: method.mean)
+        (plain,) = [method for method in evidence.with_variant("") if method.algorithm == best.algorithm]
+        paragraphs.append(f"Adapting to a new domain's inputs, with no labels: {best.against(plain)}")
+    can_adapt, instead = any(method.algorithm == chosen.algorithm for method in adapted), None
+    for count in LABEL_COUNTS if adapted else ():
+        labelled = evidence.with_variant(f"{ADAPTER}@{count}")
+        if not labelled:
+            paragraphs.append(f"With {count} labels: the domains are too small to tell. One needs {5 * count} samples.")
+            continue
+        best = simplest_good(sorted(labelled, key=lambda method: method.algorithm != chosen.algorithm))
+        only = f", on the {len(best.scores)} large enough to tell" * (len(best.scores) < len(chosen.scores))
+        paragraphs.append(f"With {count} labels of a new domain{only}: {best.against(chosen)}")
+        if best.algorithm != chosen.algorithm and best.leads(chosen):
+            instead = best.algorithm
+    paragraphs.append(_fine_print(evidence))
+    if instead:
+        why = "" if can_adapt else f"{chosen.algorithm} has no linear head, so it can't use labels. "
+        paragraphs += [f"{why}If you can label some of a new domain, train {instead}:", f"    {fit_commands[instead]}"]
+    when = "For each new domain" if chosen.variant else "To use labels"
+    if can_adapt or instead:
+        paragraphs.append(f"{when}, give predict the flags --adapt_to FILE --variant {ADAPTER}.")
+    paragraphs += [f"This trains {chosen.algorithm} on all your domains:", f"    {fit_commands[chosen.algorithm]}"]
+    return "\n\n".join(map(_wrapped, filter(None, paragraphs)))
+
+
+def _headline(dataset: str, evidence: Evidence, chosen: Method) -> str:
+    answer = f"On {dataset}, use {chosen.name}."
+    if not chosen.leads(evidence.constant, standard_errors=2):
+        answer = (
+            f"On {dataset}, no method surely beats a constant prediction. {chosen.against(evidence.constant)} If you "
+            f"need a model all the same, use {chosen.name}."
         )
-    own = evidence.own_head_gain
-    rows = [[one_line(domain), _points(gain), f"{evidence.r2[domain]:.2f}"] for domain, gain in evidence.gains.items()]
-    poor = [one_line(domain) for domain, r2 in evidence.r2.items() if r2 < LOW_R2]
-    fit = "It fits every domain well."
-    if poor:
-        fit = (
-            f"It is low (below {LOW_R2}) for {abridged(poor, 8)}. Such a domain is unlike any mixture of the others, "
-            "or just like all of them together."
+    scores, count = chosen.scores, len(chosen.scores)
+    answer += f" Its {evidence.metric} averages {chosen.mean:.1f} over {counted(count, 'held-out domain')}"
+    if count > 1:
+        low, high = min(scores, key=scores.__getitem__), max(scores, key=scores.__getitem__)
+        # Of n + 1 domains that are alike, each is as likely to be the lowest or the highest.
+        answer += (
+            f", from {scores[low]:.1f} on {low} to {scores[high]:.1f} on {high}. A new domain that is like these has "
+            f"about a {(count - 1) / (count + 1):.0%} chance to lie in that range"
         )
-    paragraphs = [
-        f"Will DRM help on {one_line(dataset)}? {answer} {outcome} {reason}",
-        f"Do the domains label alike inputs differently? {_DIFFERENTLY[_is_worthwhile(own)]}: on its "
-        f"own domain, a domain's own classifier gains {_points(own)} points over one that all domains share. A class "
-        "that is more common in one domain counts toward this too.",
-        tabulate(rows, ["Held-out domain", "Gain over ERM", "Fit (R2)"], disable_numparse=True),
-        "The gain is that of DRM_Residual with mix, which fits a mixture of the other domains to the held-out domain's "
-        f"unlabelled inputs. The fit says how much of what sets it apart the mixture explains, from 0 to 1. {fit}",
-        f"Gains are in points of {evidence.metric}, and brackets are 95% t intervals over {own.n_trials} trials. The "
-        "runs were short, and had no search of hyperparameters.",
+    return f"{answer}."
+
+
+def _rival(evidence: Evidence, chosen: Method) -> str:
+    methods = evidence.with_variant("", ADAPTER)
+    best = max(methods, key=lambda method: method.mean)
+    if best.mean > chosen.mean:
+        return f"{best.against(chosen)} That lead is small or within the noise, so the simpler method is named."
+    others = [method for method in methods if method.algorithm != chosen.algorithm]
+    return chosen.against(max(others, key=lambda method: method.mean)) if others else ""
+
+
+def _table(evidence: Evidence) -> str:
+    rows = []
+    for plain in [*evidence.with_variant(""), evidence.constant]:
+        own = [method for method in evidence.methods if method.algorithm == plain.algorithm]
+        gains = {method.variant: signed(fmean(method.gains_over(plain)), 1) for method in own}
+        scores = [f"{score:.1f}" for score in (plain.mean, min(plain.scores.values()))]
+        rows.append([plain.name, *scores, *(gains.get(variant, "") for variant in _VARIANTS[1:])])
+    headers = ["", f"Mean {evidence.metric}", "Worst domain", f"Gain by {ADAPTER}"]
+    headers += [f"with {count} labels" for count in LABEL_COUNTS]
+    return tabulate(rows, headers, disable_numparse=True, colalign=["left", *["right"] * (len(headers) - 1)])
+
+
+def _fine_print(evidence: Evidence) -> str:
+    notes = [
+        "The runs were short, with no search of hyperparameters. These same domains chose the method, which flatters "
+        "its scores a little."
     ]
-    if reading and evidence.verdict != "unclear":
-        paragraphs.append(f"The sweep below ends with a table of accuracy. To judge it as here, run:\n\n    {reading}")
-    paragraphs.append(f"Next, {next_step}:")
-    wrapped = [text if "\n" in text else textwrap.fill(text, 110, break_on_hyphens=False) for text in paragraphs]
-    return "\n\n".join([*wrapped, f"    {commands[evidence.verdict]}"])
+    if evidence.metric == "auroc":
+        notes.append(
+            "auroc judges only how samples are ranked, so it can't show the gain from learning how common a class is "
+            "in a new domain. --metric accuracy can, and trains nothing again."
+        )
+    return " ".join([*evidence.notes, *notes])
 
 
-def _is_worthwhile(gain: Difference) -> str:
-    if gain.diverged or gain.interval is None:
-        return "unclear"
-    _, high = gain.interval
-    if gain.mean >= WORTHWHILE and gain.is_clear:
-        return "yes"
-    return "no" if high < WORTHWHILE else "unclear"
-
-
-def _points(gain: Difference) -> str:
-    low, high = gain.interval or (math.nan, math.nan)
-    return f"{signed(gain.mean, 1)} [{signed(low, 1)}, {signed(high, 1)}]"
+def _wrapped(paragraph: str) -> str:
+    is_laid_out = paragraph.startswith(" ")  # a command, or the table
+    return paragraph if is_laid_out else textwrap.fill(one_line(paragraph), 110, break_on_hyphens=False)
