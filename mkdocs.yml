@@ -18,6 +18,7 @@ nav:
       - future.md
       - advise.md
       - models.md
+      - export.md
       - add-a-baseline.md
       - hooks-and-adapters.md
       - python.md

@@ -20,6 +20,7 @@ from .core.registry import register_metric as register_metric
 from .core.registry import register_selector as register_selector
 from .core.seeding import seed_hash as seed_hash
 from .core.variants import Variant as Variant
+from .estimator import DomainClassifier as DomainClassifier
 from .hooks.base import Hook as Hook
 from .results.dataframes import Results as Results
 from .serving.model import Model as Model

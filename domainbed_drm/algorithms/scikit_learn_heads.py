@@ -79,7 +79,8 @@ class TreesHead(nn.Module):
             asked = features.gather(1, self.columns[nodes])
             nodes = self.successors[nodes, (asked > self.thresholds[nodes]) + 2 * asked.isnan()]
         sums = self.values[nodes].unflatten(1, self.roots.shape).sum(dim=1)
-        return logits.index_add(1, self.scored, sums.to(logits))
+        adds_to = self.scored[:, None] == torch.arange(len(self.bias), device=sums.device)
+        return logits + (sums @ adds_to.to(sums)).to(logits)  # index_add gives wrong numbers once it is in ONNX
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.depth)

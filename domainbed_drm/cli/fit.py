@@ -11,5 +11,6 @@ def fit_command(argv: Sequence[str]) -> int:
     parser = Parser("python -m domainbed_drm fit", __doc__)
     parser.add_options(FIT_OPTIONS)
     output = fit(vars(parser.read(argv)))
-    print(f"Wrote {output}. To use it: python -m domainbed_drm predict --model {shlex.quote(str(output))} INPUTS")
+    command = f"python -m domainbed_drm predict --probabilities --model {shlex.quote(str(output))} INPUTS"
+    print(f"Wrote {output}. To use it: {command}")
     return 0

@@ -24,6 +24,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("inputs", nargs="+", type=PATH, metavar="IMAGE_OR_FOLDER_OR_TABLE", help="what to classify")
     add("--model", type=PATH, required=True, metavar="FILE", help="from fit, or from a run of ours or DomainBed's")
+    add("--probabilities", action="store_true", help="add a column p_CLASS with each class's probability")
     add("--selector", dest="drm_selector", metavar="NAME", help="pem, csm, l2sm, nnm or a plugin's")
     add("--scope", dest="drm_scope", choices=SCOPES, help="batch needs images of one domain")
     gamma = Value(float, "a number of at least 0, or inf", lambda value: 0 <= value <= math.inf)
@@ -70,7 +71,7 @@ def predict(argv: Sequence[str]) -> int:
         _adapt(model, options.adapt_to, options.variant or "mix", saved.get("label_column"))
     elif "drm_scope" in saved["model_hparams"] and "target_head" not in saved:
         _explain_choice(saved["model_hparams"] | changes, wanted)
-    found = model.classify(options.inputs)
+    found = model.classify(options.inputs, probabilities=bool(options.probabilities))
     found = found.reset_index(allow_duplicates=True) if found.index.name else found
     guarded = found.map(lambda value: guard_formula(value) if isinstance(value, str) else value)
     guarded["class"] = guarded["class"].astype(str)  # or 0.5 would be printed as 0.500000

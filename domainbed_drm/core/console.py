@@ -2,9 +2,11 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TextIO
 
 from domainbed_drm.core.errors import NOTE, log
 
@@ -12,13 +14,15 @@ if TYPE_CHECKING:
     from tqdm import tqdm  # its import would add a tenth to the time of a small sweep's tables
 
 _SECONDS_BETWEEN_LINES = 10
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
-def say(text: str) -> None:
+def say(text: str, file: TextIO | None = None) -> None:
     """Above any progress bar."""
     from tqdm import tqdm
 
-    tqdm.write(text, file=sys.stderr)
+    if not _is_quiet.get():
+        tqdm.write(text, file=file or sys.stderr)
 
 
 def progress_bar(total: int, unit: str, title: str = "", *, visible: bool = True, delay: float = 0.1) -> "tqdm[Any]":
@@ -29,7 +33,7 @@ def progress_bar(total: int, unit: str, title: str = "", *, visible: bool = True
     if not sys.stderr.isatty():
         look |= {"file": _Lines(), "ncols": 0, "position": 0, "mininterval": _SECONDS_BETWEEN_LINES, "miniters": 1}
         delay = _SECONDS_BETWEEN_LINES
-    return tqdm(total=total, disable=not visible, delay=delay, **look)
+    return tqdm(total=total, disable=not visible or _is_quiet.get(), delay=delay, **look)
 
 
 class _Lines:
@@ -64,3 +68,24 @@ def showing_warnings() -> Iterator[None]:
         yield
     finally:
         log.removeHandler(handler)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """In this thread nothing is printed, and warnings become Python's, as scikit-learn's users expect."""
+    found: dict[str, None] = {}
+
+    def divert(record: logging.LogRecord) -> bool:
+        if _is_quiet.get() and record.levelno != NOTE:
+            found[record.getMessage()] = None
+        return not _is_quiet.get()
+
+    token = _is_quiet.set(True)
+    log.addFilter(divert)
+    try:
+        yield
+    finally:
+        log.removeFilter(divert)
+        _is_quiet.reset(token)
+    for message in found:
+        warnings.warn(message, stacklevel=4)

@@ -1,16 +1,20 @@
 """Writes a run's model files, which `serving` reads."""
 
 import copy
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
+from torch import Tensor, nn
 
 from domainbed_drm.adapters.base import Sources
-from domainbed_drm.adapters.heads.readout import check_readable, read_sources
-from domainbed_drm.algorithms.base import Trainable, evaluating
+from domainbed_drm.adapters.heads.readout import check_readable, has_heads, read_sources
+from domainbed_drm.algorithms.base import Trainable, as_class_logits, evaluating
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.spec.run_spec import RunSpec
@@ -19,12 +23,14 @@ from domainbed_drm.runtime.module_state import cpu_copy, load_weights, plain_num
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.runtime.tensor_files import save_tensors
 from domainbed_drm.serving.adapted_head import head_checksum
+from domainbed_drm.serving.calibration import Calibration, fitted_calibration
 from domainbed_drm.serving.weights_place import remember_weights, without_weights_path
 from domainbed_drm.training.batches.run_data import RunData
 from domainbed_drm.training.evaluation.tally import Evaluation
 
 # Relative paths, and the names of ignored columns.
 _LEFT_OUT: dict[str, Any] = {"output_dir": "", "data_dir": "datasets", "cache_dir": None, "dataset_options": {}}
+_MOST_TO_CALIBRATE = 20_000  # validation samples
 
 
 class ModelKeeper:
@@ -39,7 +45,7 @@ class ModelKeeper:
         untrained: nn.Module,
         sources: Callable[[], Sources],
     ):
-        self.spec, self._sources = spec, sources
+        self.spec, self._hparams, self._data, self._sources = spec, hparams, data, sources
         self._first_numbers = plain_numbers(untrained)
         self.best: dict[str, dict[str, Any]] = {}  # by variant
         if not spec.skip_model_save:
@@ -95,18 +101,57 @@ class ModelKeeper:
         name = f"{stem}+{variant}.pkl" if variant else f"{stem}.pkl"
         is_for_use = not self.spec.test_envs and stem == "model_best"  # as fit makes it
         if is_for_use or "target_head" in self.spec.adapters:  # other runs are spared a pass over the sources
-            snapshot = snapshot | self._for_target_head(snapshot, like)
+            with side_stream(0):
+                snapshot = snapshot | self._from_sources(snapshot, like, is_for_use)
         save_tensors(Path(self.spec.output_dir, name), self._description | snapshot)
 
-    def _for_target_head(self, snapshot: Mapping[str, Any], like: Trainable) -> dict[str, Any]:
-        try:
-            check_readable(like)
+    def _from_sources(self, snapshot: Mapping[str, Any], like: Trainable, is_for_use: bool) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        with suppress(InputError):  # it is a good model all the same, and `adapt` says why it can't be adapted
             model = copy.deepcopy(like)
             load_weights(model, snapshot["model_dict"])
             set_numbers(model, self._first_numbers | snapshot.get("numbers", {}))
-            with side_stream(0), evaluating(model):
-                summary = read_sources(model, self._sources()).summary
-        except InputError:  # it is a good model all the same, and `adapt` says why it can't be adapted
-            return {}
-        label = self.spec.dataset_options.get("label", "label")
-        return {"source_summary": summary._asdict(), "head_checksum": head_checksum(model), "label_column": label}
+            with evaluating(model):
+                found |= self._calibrations(model) if is_for_use else {}
+                check_readable(model)
+                calibration = Calibration.stored_in(found, is_mixed=has_heads(model))
+                summary = read_sources(calibration.shifted(model), self._sources()).summary
+            if is_for_use:
+                summary = summary._replace(temperature=calibration.temperature)
+            found |= {"source_summary": summary._asdict(), "head_checksum": head_checksum(model)}
+            found["label_column"] = self.spec.dataset_options.get("label", "label")
+        return found
+
+    def _calibrations(self, model: Trainable) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        known_shift = torch.zeros(len(self._data.classes))
+        if self._hparams.get("class_balanced"):  # it has learnt that all classes are equally frequent
+            found["class_weights"] = self._balancing_weights()
+            known_shift = -found["class_weights"].log().float()
+        ways = {"calibration": model.predict}
+        if has_heads(model):
+            ways["mixed_calibration"] = lambda x: model.head_logits(x)[: len(self.spec.sources)].mean(dim=0)
+        for key, predict in ways.items():
+            batches = [(predict(x).float().cpu(), y.cpu()) for x, y in self._validation_batches()]
+            logits, labels = map(torch.cat, zip(*batches, strict=True))
+            found[key] = fitted_calibration(
+                as_class_logits(logits[None], len(labels))[0], labels, known_shift
+            )._asdict()
+        return found
+
+    def _balancing_weights(self) -> Tensor:
+        """A class without a training sample has not been weighed up."""
+        splits = [self._data.split(domain, "in") for domain in self.spec.sources]
+        labels = np.concatenate([self._data.domains[own.domain].labels_at(own.indices) for own in splits])
+        counts = torch.from_numpy(np.bincount(labels, minlength=len(self._data.classes))).double()
+        return torch.where(counts > 0, counts.sum() / counts.count_nonzero() / counts, 1)
+
+    def _validation_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The same share of each source."""
+        sizes = [len(self._data.split(domain, "out")) for domain in self.spec.sources]
+        for size, batches in zip(sizes, self._sources().validation, strict=True):
+            wanted = math.ceil(size * _MOST_TO_CALIBRATE / sum(sizes))
+            for x, y in batches:
+                yield x[:wanted], y[:wanted]
+                if (wanted := wanted - len(y)) <= 0:
+                    break

@@ -46,13 +46,21 @@ def row_of(text, name):
     return [float(cell.rstrip("%")) for cell in re.search(rf"^{name} +([\d. %]+)$", text, re.M)[1].split()]
 
 
+def test_by_default_a_small_table_gets_the_logistic_regression_of_all_its_rows(cli):
+    frame, new = made_up(0, 1200, rare), made_up(1, 5000, rare)
+    frame.to_csv("t.csv", index=False)
+    assert "Fitted LogisticRegression once" in fit(cli, "t.csv", "--refit").out
+    theirs = LogisticRegression().fit(frame.filter(like="x"), frame.y).decision_function(new.filter(like="x"))
+    assert auroc_of("m.pkl", new, new.y) == pytest.approx(roc_auc_score(new.y, theirs), abs=0.001)
+
+
 @pytest.mark.parametrize("row", range(3))
 def test_on_the_rare_outcome_it_is_level_with_a_logistic_regression_and_says_what_it_kept(cli, inputs, row):
     frame = pd.read_csv(inputs / "rare_outcome.csv")
     x = frame.drop(columns=["label", "domain"])
     is_new = frame.domain == frame.domain[row]
     frame[~is_new].to_csv("old.csv", index=False)
-    text = fit(cli, "old.csv", options={}).out
+    text = fit(cli, "old.csv", "--algorithm", "ERM", options={}).out
     theirs = LogisticRegression().fit(x[~is_new], frame.label[~is_new]).decision_function(x[is_new])
     assert auroc_of("m.pkl", x[is_new], frame.label[is_new]) > roc_auc_score(frame.label[is_new], theirs) - 0.02
 
@@ -70,7 +78,7 @@ def test_on_the_rare_outcome_it_is_level_with_a_logistic_regression_and_says_wha
 def test_neither_tiny_domains_nor_a_tiny_table_spoil_the_choice(cli, sizes, offset):
     frame, new = (made_up(seed, rows, lambda x: rare(x) + offset) for seed, rows in enumerate([sum(sizes), 5000]))
     frame.assign(site=np.repeat(list("abc"), sizes)).to_csv("t.csv", index=False)
-    assert int(re.search(r"Kept step (\d+)", fit(cli, "t.csv").out)[1]) >= 50
+    assert int(re.search(r"Kept step (\d+)", fit(cli, "t.csv", "--algorithm", "ERM").out)[1]) >= 50
     theirs = LogisticRegression().fit(frame.filter(like="x"), frame.y).decision_function(new.filter(like="x"))
     allowed = 0.02 if sum(sizes) > 1000 else 0.05  # it trains on 48 of the 60 rows
     assert auroc_of("m.pkl", new, new.y) > roc_auc_score(new.y, theirs) - allowed
@@ -91,7 +99,6 @@ def test_a_hook_learns_of_an_early_end(cli):
 
 def test_the_heart_table_gets_a_trained_model(cli, shared):
     text = fit(cli, shared / "data/heart.csv", options={"label": "disease", "domain": "hospital"}).out
-    assert int(re.search(r"Kept step (\d+)", text)[1]) > 0
     assert row_of(text, "the model")[0] < 0.8 * row_of(text, "a constant prediction")[0]
 
 
@@ -101,7 +108,7 @@ def test_the_network_is_kept_where_no_line_parts_the_classes(cli):
     new = made_up(1, 1000, crossed)
     assert auroc_of("m.pkl", new, new.y) > 0.8
     made_up(0, 300, rare).to_csv("t.csv", index=False)
-    assert "no better than a constant" in fit(cli, "t.csv", "--steps", 1).err
+    assert "no better than a constant" in fit(cli, "t.csv", "--algorithm", "ERM", "--steps", 1).err
 
 
 def test_select_by_and_hooks_choose_the_model(cli, refused):

@@ -131,7 +131,9 @@ class DRM(Algorithm):
         if self.head_mixer.fixed is not None:
             return logits, self.head_mixer.fixed[:, None].expand(logits.shape[:2])
         own = self.choice
-        scores = self._by_scope(self.selectors[own.selector](features, logits))[own.scope]
+        scores = self.selectors[own.selector](features, logits)
+        if own.scope == "batch":  # only then, since it would fix the batch's size in an export
+            scores = group_means(scores, self.hparams["drm_group_size"])
         return logits, head_weights(scores, own.gamma)
 
     def infer(self, x: Tensor) -> Prediction:
@@ -207,6 +209,11 @@ class DRM(Algorithm):
     def predicts_by_weights(self) -> bool:
         """False in a subclass with a `predict` of its own."""
         return type(self).predict is DRM.predict
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether `adapt` has fixed the heads' weights."""
+        return self.head_mixer.fixed is not None
 
     @property
     def choice(self) -> Choice:

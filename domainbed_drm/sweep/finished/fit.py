@@ -1,9 +1,9 @@
 """`fit`: one training on all domains, which ends in one model file."""
 
-import os
 import shutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,20 @@ from domainbed_drm.core.spec.options import NAME, PATH, SWITCH, Option, accepted
 from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.core.store.files import check_output_file, digest_of
 from domainbed_drm.sweep.finished.best_draw import choose_from_sweep
-from domainbed_drm.sweep.finished.fit_outcome import Kept, beats_constant, best_of, summary
+from domainbed_drm.sweep.finished.fit_outcome import (
+    Kept,
+    NoModel,
+    beats_constant,
+    best_of,
+    retrained,
+    summary,
+    with_validation_of,
+)
 
-_LEAST_PATIENCE, _LOOKS_OF_PATIENCE = 300, 10
+_LEAST_PATIENCE, _LEAST_PATIENCE_ON_ROWS, _LOOKS_OF_PATIENCE = 300, 100, 10
+_MOST_AT_ONCE = 200_000  # rows × classes, for a LogisticRegression, which holds all rows in memory
 _EARLIEST = 50  # on a few validation samples, an untrained step often looks best by chance
-_PATIENCE = "end after this many steps without a gain; by default 300, or 10 evaluations if that is more; 0 never does"
+_PATIENCE = "end after this many steps without a gain; by default 10 evaluations, or more on small data; 0 never does"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +44,25 @@ class FitSpec(RunSpec):
 
     @property
     def selection(self) -> Selection:
-        usual = max(_LEAST_PATIENCE, _LOOKS_OF_PATIENCE * self.checkpoint_freq)
-        patience = usual if self.patience is None else self.patience
-        return Selection(self.select_by, patience, min(_EARLIEST, self.steps - 1), self.validation_sizes)
+        return Selection(self.select_by, self.patience or 0, min(_EARLIEST, self.steps - 1), self.validation_sizes)
+
+    @property
+    def record_steps(self) -> tuple[int, ...]:
+        """The first, which shows mistakes early, and those that may be chosen."""
+        return tuple(step for step in super().record_steps if not 0 < step < min(_EARLIEST, self.steps - 1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefitSpec(FitSpec):
+    """It has seen its validation samples, so they choose nothing."""
+
+    @property
+    def trains_on_all(self) -> bool:
+        return True
+
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.select_by, 0, self.steps - 1, self.validation_sizes)
 
 
 _OF_A_RUN = (
@@ -49,10 +74,14 @@ _FROM_THE_SWEEP = ("dataset_options", "algorithm", "holdout_fraction", "trial_se
 FIT_OPTIONS = {
     "output": Option(PATH, "the model file to write"),
     "from_sweep": Option(PATH, "a finished sweep or its pack, whose validation chooses the hyperparameters"),
+    "refit": Option(SWITCH, "then train the chosen model again on all samples, for as many steps"),
     "overwrite": Option(SWITCH, "replace the file if it exists"),
     **{name: options_of(FitSpec)[name] for name in _OF_A_RUN},
 }
 FIT_OPTIONS["dataset"] = FIT_OPTIONS["dataset"]._replace(default=None)
+FIT_OPTIONS["algorithm"] = FIT_OPTIONS["algorithm"]._replace(
+    default=None, help="the method to train; by default ERM or, if it does as well on a table, LogisticRegression"
+)
 FIT_OPTIONS["steps"] = FIT_OPTIONS["steps"]._replace(help="the most training steps; by default the dataset's, 5,001")
 FIT_OPTIONS["checkpoint_freq"] = FIT_OPTIONS["checkpoint_freq"]._replace(
     help="steps between evaluations; by default the dataset's, or one pass over the data if that is fewer"
@@ -70,51 +99,81 @@ def fit(given: Mapping[str, Any]) -> Path:
         raise InputError(f"{output} exists; choose another --output, or pass --overwrite")
     load_plugins(values.get("plugin", ()))
     METRICS[values.get("select_by", FitSpec.select_by)]  # refuses an unknown one
+    refits = values.pop("refit", False)
+    if refits and "swad" in values.get("hooks", ()):
+        raise InputError("swad needs validation samples that it hasn't trained on, so it can't go with --refit")
     if sweep:
         values = _chosen_in(sweep, values)
-    spec = FitSpec(**values, test_envs=(), save_best_model=True).resolved()
+    tried = _to_try(values, may_be_linear="linear_encoder" not in (given.get("hparams") or {}))
+    runs = [_trained(own, output) for own in tried]
+    try:
+        kept = best_of(runs, sum(tried[0].validation_sizes))
+        if refits:
+            runs.append(_trained(_on_all_samples(kept), output))
+        final = retrained(kept, runs[-1]) if refits else kept
+    except NoModel:
+        _remove(runs)
+        raise
+    _write(kept, final, output)
+    _remove(runs)
+    return output
 
+
+def _to_try(values: Mapping[str, Any], *, may_be_linear: bool) -> list[FitSpec]:
+    """The simplest first, with the defaults that depend on the data."""
     from domainbed_drm.training.survey import survey
 
+    spec = FitSpec(**values, test_envs=(), save_best_model=True).resolved()
     data = survey(spec)
     spec = replace(spec, validation_sizes=data.validation_sizes)
     if "checkpoint_freq" not in values:
         spec = replace(spec, checkpoint_freq=data.checkpoint_freq)
-    tried = [spec]
-    # On few rows a linear model is often the better one, and it is quick to try.
-    if data.has_rows and "linear_encoder" not in spec.hparams.keys() | (given.get("hparams") or {}):
-        tried.insert(0, replace(spec, hparams={**spec.hparams, "linear_encoder": True}))
-    runs = [_trained(own, output) for own in tried]
-    try:
-        kept = best_of(runs, sum(data.validation_sizes))
-    except InputError:
-        _remove(runs)
-        raise
-    _write(kept, output)
-    _remove(runs)
-    return output
+    if "patience" not in values:
+        least = _LEAST_PATIENCE_ON_ROWS if data.has_rows else _LEAST_PATIENCE
+        spec = replace(spec, patience=max(least, _LOOKS_OF_PATIENCE * spec.checkpoint_freq))
+    if "select_by" not in values and spec.space().values().get("class_balanced"):
+        # Such a model has a poor nll until it is calibrated, and overfitting would look like a gain.
+        spec = replace(spec, select_by="auroc" if data.n_classes == 2 else "balanced_accuracy")
+    if not (data.has_rows and may_be_linear) or "linear_encoder" in spec.hparams:
+        return [spec]
+    # On few rows a linear model is often the better one, and it is quick to try. One that takes steps is noisier.
+    size = sum(data.training_sizes + data.validation_sizes) * data.n_classes
+    if values.keys() & {"algorithm", "hooks"} or size > _MOST_AT_ONCE:
+        return [replace(spec, hparams={**spec.hparams, "linear_encoder": True}), spec]
+    known = declared_hparams(ALGORITHMS["LogisticRegression"])
+    hparams = {name: value for name, value in spec.hparams.items() if name in known}
+    return [replace(spec, algorithm="LogisticRegression", hparams=hparams, precision="fp32").resolved(), spec]
+
+
+def _on_all_samples(kept: Kept) -> RefitSpec:
+    spec = RefitSpec(**{own.name: getattr(kept.spec, own.name) for own in fields(FitSpec)})
+    return replace(spec, steps=kept.record["step"] + 1, checkpoint_freq=0).resolved()
 
 
 def _trained(spec: RunSpec, output: Path) -> RunSpec:
     from domainbed_drm.training.batches.run_data import copy_on_disk
     from domainbed_drm.training.foreground import train_here
 
-    name = digest_of([run_id(spec.args()), spec.selection, copy_on_disk(spec), parts_of(plugin_digests(spec))])[:12]
+    identity = [run_id(spec.args()), spec.selection, copy_on_disk(spec), parts_of(plugin_digests(spec))]
+    name = digest_of([*identity, spec.trains_on_all])[:12]
     spec = replace(spec, output_dir=str(output.with_name(f".{output.name}.{name}")))
     interval = spec.info.checkpoint_freq // max(1, spec.checkpoint_freq)
     train_here(spec, lambda text: say(text) if text else None, _every(interval))
     return spec
 
 
-def _write(kept: Kept, output: Path) -> None:
-    print(summary(kept), flush=True)
+def _write(kept: Kept, final: Kept, output: Path) -> None:
+    from domainbed_drm.runtime.tensor_files import load_tensors, save_tensors
+
+    saved = load_tensors(kept.file)
+    if final is not kept:
+        saved = with_validation_of(saved, load_tensors(final.file))
+    say(summary(kept, saved, is_refitted=final is not kept), sys.stdout)
     if kept.last["diverged"]:
         log.warning("the loss diverged; try a lower lr in --hparams")
     if not beats_constant(kept):
         log.warning("by %s, the model is no better than a constant prediction", kept.spec.selection.metric)
-    copy = kept.file.with_name("output")  # so that a kill here leaves the run whole
-    shutil.copyfile(kept.file, copy)
-    os.replace(copy, output)
+    save_tensors(output, saved)
 
 
 def _remove(runs: Sequence[RunSpec]) -> None:

@@ -1,9 +1,9 @@
 """Which of its models `fit` keeps, and what it says of it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
@@ -17,6 +17,11 @@ from domainbed_drm.core.variants import Family, variants_of
 
 _SHOWN = ("nll", "accuracy", "balanced_accuracy", "auroc", "auprc")
 _DEVIATION_OF_A_GAIN = 0.25  # for one sample, between two models that disagree on one in 16
+_NEED_UNSEEN_DATA = ("temperature", "overlap")  # of the summary that target_head keeps of the sources
+
+
+class NoModel(InputError):
+    """The runs have finished, and none has a model to keep."""
 
 
 class Kept(NamedTuple):
@@ -39,10 +44,26 @@ def best_of(runs: Sequence[RunSpec], n_validation: int) -> Kept:
     handicap = _DEVIATION_OF_A_GAIN / math.sqrt(n_validation)
     best = found[int(best_steps([kept.merit - handicap * (kept.spec is not runs[0]) for kept in found]))]
     if math.isnan(best.merit) and best.last["diverged"]:
-        raise InputError("the loss diverged at once, so there is no model to keep; try a lower lr in --hparams")
+        raise NoModel("the loss diverged at once, so there is no model to keep; try a lower lr in --hparams")
     if math.isnan(best.merit):
-        raise InputError(f"{best.spec.selection.metric} is undefined on each domain's validation data; see --select_by")
+        raise NoModel(f"{best.spec.selection.metric} is undefined on each domain's validation data; see --select_by")
     return best
+
+
+def retrained(kept: Kept, run: RunSpec) -> Kept:
+    """The same variant's model in the run on all samples."""
+    again = next(own for own in _candidates(run) if own.variant == kept.variant)
+    if math.isnan(again.merit):
+        raise NoModel("the loss diverged on all samples; try a lower lr in --hparams, or leave out --refit")
+    return again
+
+
+def with_validation_of(first: Mapping[str, Any], refitted: Mapping[str, Any]) -> dict[str, Any]:
+    """Both are model files' contents. The second has trained on the validation samples, which would flatter it."""
+    saved = {**refitted, **{key: first[key] for key in first.keys() & {"calibration", "mixed_calibration"}}}
+    if "source_summary" in saved:
+        saved["source_summary"] |= {name: first["source_summary"][name] for name in _NEED_UNSEEN_DATA}
+    return saved
 
 
 def _candidates(spec: RunSpec) -> Iterator[Kept]:
@@ -63,7 +84,7 @@ def beats_constant(kept: Kept) -> bool:
     return kept.merit > selection.as_merit(_of_constant(kept.spec, kept.last, selection.metric))
 
 
-def summary(kept: Kept) -> str:
+def summary(kept: Kept, saved: Mapping[str, Any], *, is_refitted: bool) -> str:
     spec, last = kept.spec, kept.last
     metrics = list(dict.fromkeys([spec.selection.metric, *_SHOWN]))
 
@@ -75,11 +96,15 @@ def summary(kept: Kept) -> str:
         rows[f"the model, adapted by {kept.variant}"] = of_model(kept.variant)
     rows["a constant prediction"] = [_of_constant(spec, last, name) for name in metrics]
     cells = [[label, *map(_text, metrics, values)] for label, values in rows.items()]
-    return (
-        f"{_origin(kept)}\n"
-        f"{tabulate(cells, ['On validation data', *metrics], disable_numparse=True)}\n"
-        "These are from the training domains. Only a sweep, or advise, can say how it does on a new one."
-    )
+    lines = [_origin(kept), tabulate(cells, ["On validation data", *metrics], disable_numparse=True)]
+    lines.append("These are from the training domains. Only a sweep, or advise, can say how it does on a new one.")
+    if "calibration" in saved:
+        lines.append("The probabilities were then calibrated on the validation data.")
+    if "class_weights" in saved:
+        lines.append("They follow the classes' real frequencies, while the predicted class stays a balanced choice.")
+    if is_refitted:
+        lines.append("The model was trained again on all samples, and keeps that calibration.")
+    return "\n".join(lines)
 
 
 def _origin(kept: Kept) -> str:

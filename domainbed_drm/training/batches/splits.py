@@ -55,6 +55,8 @@ def make_splits(
         own_samples = {domain: samples[domain] for domain in domains}
         parts |= _divide(own_samples, bundles, spec.trial_seed, spec.holdout_fraction, uda_fraction)
     _refuse_empty(spec, parts, sizes)
+    if spec.trains_on_all:
+        parts = {domain: own | {"in": np.concatenate([own["in"], own["out"]])} for domain, own in parts.items()}
     splits = []
     for domain in samples:
         own_groups = groups[domain] if groups else None
