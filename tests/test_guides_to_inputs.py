@@ -14,6 +14,7 @@ from domainbed_drm.core.spec.input_kinds import TEXTS
 from domainbed_drm.networks.text import text_encoder
 from helpers import (
     INLINE,
+    ROOT,
     code_block,
     code_blocks,
     commands_in,
@@ -75,6 +76,15 @@ def test_sensor_windows(cli):
     assert (classes_in(plain) == names[:60]).mean() < 0.9 < (classes_in(adapted) == names[:60]).mean()
     np.savez("new.npz", x=50 * x[60:] + 900)  # known people, and no y
     assert all((classes_in(cli(*words)) == names[60:]).all() for words in (predict, adapt))
+
+
+def test_the_sensor_guides_figures_are_those_of_its_pack(cli):
+    flags = ["--input_dir", ROOT / "results/activities.pack", "--selection", "training_domain", "--format", "csv"]
+    averages = [row for row in cli("collect_results", *flags).rows if row["test_env"].startswith("Avg")]
+    names = [f"{row['dataset']} {row['variant'].partition(' ')[0]}".strip() for row in averages]
+    assert names == ["activities", "activity_windows", "activity_windows bn", "activity_windows tent"]
+    shown = re.findall(r"[\d.]+ ± [\d.]+", (ROOT / "docs/sensors.md").read_text("utf-8"))
+    assert shown == [f"{float(row['mean']):.1f} ± {float(row['stderr']):.1f}" for row in averages]
 
 
 def test_no_later_row_touches_a_model(cli):
