@@ -41,6 +41,7 @@ def fitted(algorithm, **hparams):
     return model, frame[300:].assign(Age=frame.Age + 0.5)
 
 
+@pytest.mark.slow
 def test_a_table_with_a_head_for_its_target():
     model, new = fitted("DRM_Pooled", class_balanced=True, linear_encoder=False)
     before = model.predict_proba(new)
