@@ -16,6 +16,7 @@ from domainbed_drm.algorithms.base import Trainable
 
 CLASSES, SOURCES, FEATURES, BATCH_SIZE = 345, 5, 2048, 128
 MEANS = torch.randn(CLASSES, FEATURES, generator=torch.Generator().manual_seed(0))
+OFFSET = 2.0  # the costly step runs only for a target that differs from the sources
 
 
 class NearestMean(Trainable):
@@ -39,10 +40,10 @@ def main(targets: int) -> None:
     model, start = NearestMean(), time.perf_counter()
     training, validation = ([batches(10**6) for _ in range(SOURCES)] for _ in range(2))
     sources = read_sources(model, Sources(training, validation, CLASSES))
-    assert sources.summary.is_separate, "only then does the costly step run"
     middle = time.perf_counter()
-    target = read_target(model, (x for x, _ in batches(targets)))
+    target = read_target(model, (x + OFFSET for x, _ in batches(targets)))
     head = TargetHead.fitted_head(sources, target)
+    assert head.on_direction.any()
     for block in target.blocks:
         head(block.z, block.logits)
     print(f"The sources: {middle - start:.1f} s. {targets:,} targets: {time.perf_counter() - middle:.1f} s.")

@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from domainbed_drm.adapters.heads.formulas import MOST_OVERLAP, UNKNOWN, Head, Summary, labelled_among, target_head
+from domainbed_drm.adapters.heads.blocks import UNKNOWN, Block
+from domainbed_drm.adapters.heads.formulas import Head, fitted_samples, shift_of, target_head, trust_in_clusters
 from domainbed_drm.adapters.heads.readout import check_readable, has_heads, read, read_target, weighed
+from domainbed_drm.adapters.heads.summary import Summary
 from domainbed_drm.algorithms.base import Trainable, evaluating
 from domainbed_drm.core.errors import InputError, abridged, counted
 from domainbed_drm.runtime.fingerprints import checksum
+
+_CLEAR_TRUST = 1.0  # the clusters then count as much as the model
 
 
 def head_checksum(algorithm: Trainable) -> int:
@@ -37,11 +41,11 @@ def fit_head(
             given = f"{counted(len(known), 'label')} for {counted(sum(sizes), 'input')}"
             raise InputError(f"there are {given}; give one for each, and None where it is unknown")
         blocks = [block._replace(labels=own) for block, own in zip(blocks, known.split(sizes), strict=True)]
-    blocks = [block.finite() for block in blocks]
-    if not (usable := sum(len(block.z) for block in blocks)):
+    target = fitted_samples([block.finite() for block in blocks])
+    if not len(target.z):
         raise InputError("adapt needs at least one input that gives finite logits")
-    sentence = _what_was_done(sources, usable, len(labelled_among(blocks).z), has_heads(algorithm))
-    return {"weights": weights, "head": target_head(sources, blocks)._asdict()}, sentence
+    sentence = _what_was_done(sources, target, has_heads(algorithm))
+    return {"weights": weights, "head": target_head(sources, target)._asdict()}, sentence
 
 
 def predict_with_head(algorithm: Trainable, fitted: Mapping[str, Any], x: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,14 +71,17 @@ def _indices(labels: Any, classes: Sequence[str]) -> Tensor:
     return torch.tensor([places.get(name, UNKNOWN) for name in names], dtype=torch.long)
 
 
-def _what_was_done(sources: Summary, inputs: int, labels: int, is_mixed: bool) -> str:
+def _what_was_done(sources: Summary, target: Block, is_mixed: bool) -> str:
+    shift, labels = shift_of(sources, target), len(target.labelled().z)
+    trust, inputs = trust_in_clusters(sources, shift), counted(len(target.z), "input")
     steps = ["weighed the sources' heads by mix"] * is_mixed
     steps += [f"fitted a head to {counted(labels, 'label')}"] * bool(labels)
-    if sources.is_separate:
-        steps.append(f"followed the clusters of {counted(inputs, 'input')}, since the sources' classes are separate")
+    if trust >= _CLEAR_TRUST:
+        steps.append(f"followed the clusters of {inputs}, since they are new and the sources' classes are separate")
     else:
-        steps += ["only calibrated the probabilities"] * (not steps)
-        steps.append("followed no clusters, since the sources' classes overlap")
-    measure = f"their overlap is {sources.overlap:.2f}, and the limit is {MOST_OVERLAP:.2f}"
-    advice = "" if labels or sources.is_separate else " Only labels can give this domain a head of its own."
-    return f"target_head {' and '.join(steps)} ({measure}).{advice}"
+        is_for_overlap = sources.separation**3 < shift.novelty
+        reason = "the sources' classes overlap" if is_for_overlap else "they differ little from the sources"
+        steps.append(f"gave the clusters of {inputs} {'little' if trust else 'no'} weight, since {reason}")
+    measures = f"separation {sources.separation:.2f} and novelty {shift.novelty:.2f}, each from 0 to 1"
+    advice = "" if labels or trust >= _CLEAR_TRUST else " Labels of this domain could change more."
+    return f"target_head {' and '.join(steps)} ({measures}).{advice}"

@@ -9,12 +9,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
 
 import domainbed_drm as dg
 from domainbed_drm.adapters.heads import formulas
-from domainbed_drm.adapters.heads.formulas import UNKNOWN, Block, summarise
+from domainbed_drm.adapters.heads.blocks import UNKNOWN, Block, thinned
 from domainbed_drm.adapters.heads.methods import LabelShift, LabelsOnly, Recentre, Refit, TargetHead
 from domainbed_drm.adapters.heads.readout import SourceSample, Target
+from domainbed_drm.adapters.heads.summary import summarise
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.processes import StopRequest
 from domainbed_drm.core.spec.identity import run_id
@@ -58,11 +60,27 @@ def accuracy(logits, y):
 
 
 def test_an_offset_is_recovered():
-    """Without labels, target_head recovers only a part of one this large, since the model's own guess still counts."""
     (block, y), (labelled, _) = sample(9, shift=SHIFT), sample(9, shift=SHIFT, labels=64)
     assert accuracy(block.logits, y) < 0.7 and accuracy(adapted(block, Recentre), y) > 0.92
-    assert accuracy(adapted(block), y) > accuracy(block.logits, y) + 0.05
+    assert accuracy(adapted(block), y) > 0.85
     assert accuracy(adapted(labelled)[64:], y[64:]) > 0.9
+
+
+@pytest.mark.parametrize("shares", [(1, 1, 1), (8, 1, 1), (1, 0, 0)])
+def test_a_target_like_the_sources_keeps_its_predictions_whatever_its_class_frequencies(shares):
+    block, _ = sample(9, shares=shares, noise=0.7)
+    known = sources(noise=0.7)
+    assert formulas.shift_of(known.summary, block).novelty == 0
+    assert torch.allclose(adapted(block, known=known), known.summary.temperature * block.logits)
+
+
+def test_a_target_is_new_only_beyond_the_sources():
+    apart = 2 * torch.eye(8)[7]
+    blocks = [sample(seed, labels=600, shift=sign * apart)[0] for seed, sign in enumerate((1, -1, 1, -1))]
+    blocks = [block._replace(logits=block.logits[:, None]) for block in blocks]
+    summary = summarise(blocks[:2], blocks[2:])
+    novelty = [formulas.shift_of(summary, sample(9, shift=times * apart)[0]).novelty for times in (0.5, -1, 2)]
+    assert novelty[:2] == [0, 0] and novelty[2] > 0.95
 
 
 def test_clusters_that_have_moved_along_an_unused_feature_are_found():
@@ -77,13 +95,33 @@ def test_em_recovers_the_class_frequencies():
     assert found.tolist() == pytest.approx([0.8, 0.1, 0.1], abs=0.04)
 
 
-def test_where_classes_overlap_only_labels_change_a_prediction():
-    known, (block, y) = sources(noise=3.0), sample(9, shift=3 * SHIFT, noise=3.0)
-    assert not known.summary.is_separate
-    assert torch.equal(adapted(block, known=known).argmax(dim=1), block.logits.argmax(dim=1))
-    labelled, _ = sample(9, shift=3 * SHIFT, noise=3.0, labels=64)
-    for method in (TargetHead, LabelsOnly):
-        assert accuracy(adapted(labelled, method, known)[64:], y[64:]) > accuracy(block.logits, y) + 0.1
+def test_where_classes_overlap_it_takes_labels_to_change_much():
+    known, (block, y) = sources(noise=4.0), sample(9, shift=3 * SHIFT, noise=4.0)
+    assert known.summary.separation < 0.45
+    assert accuracy(adapted(block, known=known), block.logits.argmax(dim=1)) > 0.9
+    labelled, _ = sample(9, shift=3 * SHIFT, noise=4.0, labels=64)
+    assert accuracy(adapted(labelled, known=known)[64:], y[64:]) > accuracy(block.logits, y) + 0.05
+
+
+def test_labels_overrule_sources_that_mislead():
+    block, y = sample(9, labels=64)
+    misled = block._replace(logits=block.logits.roll(1, dims=1))
+    assert accuracy(misled.logits, y) < 0.1 and accuracy(adapted(misled)[64:], y[64:]) > 0.9
+
+
+def test_a_few_labels_of_a_rare_class_hardly_change_the_ranking():
+    rare = {"noise": 3.0, "shares": (15, 1, 0)}
+
+    def with_prior(block):
+        return block._replace(logits=block.logits + torch.tensor([15, 1, 1e-9]).log())
+
+    known, losses = sources(with_prior, **rare), []
+    for seed in range(9, 14):
+        block, y = sample(seed, 2000, labels=30, **rare)
+        scores = with_prior(block).logits, adapted(with_prior(block), known=known)
+        before, after = (roc_auc_score(y, own[:, 1] - own[:, 0]) for own in scores)
+        losses.append(before - after)
+    assert np.mean(losses) < 0.003
 
 
 def test_the_rivals_heads_are_logistic_regressions():
@@ -98,26 +136,40 @@ def test_the_rivals_heads_are_logistic_regressions():
 
 
 def test_the_clusters_follow_the_manuals_formulas_written_out():
-    known, (block, _) = sources().summary, sample(9, 50, shift=SHIFT, labels=5)
-    start = formulas.with_residual(formulas.Head.of_sources(known), known, formulas.labelled_among([block]), 3)
-    a, u, m = start(*block[:2]).log_softmax(dim=1), F.normalize(block.z - known.centre), known.class_means
-    logits = a
+    known, (block, _) = sources(), sample(9, 90, shift=SHIFT)
+    summary, start = known.summary, known.summary.temperature * block.logits
+    expected = start.softmax(dim=1).mean(dim=0) @ summary.class_means
+    x = block.z - block.z.mean(dim=0) + (expected - summary.centre) / 2
+    variances, axes = torch.linalg.eigh(x.T @ x / 90)
+    u = F.normalize(x @ axes / (variances + variances.mean()).sqrt())
+    neighbours = torch.cdist(u, u).argsort(dim=1)[:, 1:6]
+    trust, logits = 4 * summary.separation**3 * formulas.shift_of(summary, block).novelty, start
     for _ in range(10):
-        r = torch.cat([F.one_hot(block.labels[:5], 3), logits.softmax(dim=1)[5:]])
-        n, t = r.sum(dim=0)[:, None], r.T @ u
-        mu = (t + 10 * (m + (t - n * m).sum(dim=0) / 60)) / (n + 10)
-        V = (torch.einsum("ic,icd,ice->de", r, u[:, None] - mu, u[:, None] - mu) + 30 * known.covariance) / 80
-        inverse = (0.3 * V + 0.7 * V.trace() / 8 * torch.eye(8)).inverse()
-        shares = (n[:, 0] + 30 * known.frequencies) / 80
-        logits = u @ inverse @ mu.T - (mu @ inverse @ mu.T).diag() / 2 + shares.log() + a
+        r = logits.softmax(dim=1)
+        for _ in range(3):
+            r = r[neighbours].mean(dim=1)
+        n = r.sum(dim=0)
+        mu = r.T @ u / (n[:, None] + 5)
+        V = (torch.einsum("ic,icd,ice->de", r, u[:, None] - mu, u[:, None] - mu) + 30 * torch.eye(8) / 8) / 120
+        shares = (n + 30 * summary.frequencies) / 120
+        logits = start + trust * (u @ V.inverse() @ mu.T - (mu @ V.inverse() @ mu.T).diag() / 2 + shares.log())
     ours, theirs = (own - own.mean(dim=1, keepdim=True) for own in (adapted(block), logits))
-    assert torch.allclose(ours / ours.norm(), theirs / theirs.norm(), atol=1e-4)
+    assert trust > 1 and torch.allclose(ours / ours.norm(), theirs / theirs.norm(), atol=1e-4)
+
+
+def test_a_large_target_is_thinned_whatever_its_order_and_keeps_its_few_labels():
+    block, _ = sample(9, labels=16)
+    parts = torch.randperm(600, generator=torch.Generator().manual_seed(0)).split(77)
+    whole, shuffled = thinned([block], 100), thinned([Block(*(own[p] for own in block)) for p in parts], 100)
+    assert len(whole.z) == 116 and len(whole.labelled().z) == 16
+    assert torch.equal(whole.z.sort(dim=0).values, shuffled.z.sort(dim=0).values)
 
 
 def test_probabilities_are_calibrated_though_the_model_is_too_sure():
     known = sources(lambda block: block._replace(logits=5 * block.logits), noise=1.5)
-    assert known.summary.is_separate and known.summary.temperature == pytest.approx(1 / 5, rel=0.15)
-    block, y = sample(9, 4000, noise=1.5)
+    assert known.summary.temperature == pytest.approx(1 / 5, rel=0.15)
+    block, y = sample(9, 4000, noise=1.5, shift=torch.eye(8)[7])
+    assert formulas.trust_in_clusters(known.summary, formulas.shift_of(known.summary, block)) > 1
     logits = adapted(block._replace(logits=5 * block.logits), known=known)
     assert float(logits.softmax(dim=1).amax(dim=1).mean()) == pytest.approx(accuracy(logits, y), abs=0.025)
     assert F.cross_entropy(logits, y) < F.cross_entropy(block.logits, y) + 0.02
@@ -132,8 +184,9 @@ def test_neither_order_nor_blocks_matter(method):
 
 
 @pytest.mark.parametrize("target", [{"shares": (1, 0, 0)}, {"shares": (1, 1, 0)}, {"count": 10}, {"count": 1}], ids=str)
-def test_a_target_of_few_classes_or_samples_keeps_its_accuracy(target):
-    block, y = sample(9, **target)
+@pytest.mark.parametrize("shift", [0, 2])
+def test_a_target_of_few_classes_or_samples_keeps_its_accuracy(target, shift):
+    block, y = sample(9, shift=shift * torch.eye(8)[7], **target)
     assert accuracy(adapted(block), y) >= accuracy(block.logits, y) - 0.03
 
 
@@ -180,7 +233,7 @@ RUN = TABLE | {"test_envs": (2,), "hparams": {"lr": 0.03, "linear_encoder": True
 
 def test_a_run_keeps_its_numbers_and_on_drm_starts_from_mix(monkeypatch):
     make_table()
-    monkeypatch.setattr(formulas, "MOST_OVERLAP", 0)
+    monkeypatch.setattr(formulas, "MOST_TRUST", 0)
     train("plain", algorithm="DRM", **RUN)
     train("adapted", algorithm="DRM", adapters=("target_head",), **RUN)
     assert same_tensors(weights("plain"), weights("adapted"))

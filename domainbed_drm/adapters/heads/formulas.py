@@ -1,6 +1,5 @@
 """The formulas of docs/target-head.md, as pure functions of finite tensors on the CPU."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
@@ -8,53 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# The method's constants. A prototype chose them on the suite.
-MOST_OVERLAP = 1 / 3  # below it, the classes are separate
-REACH_IF_SEPARATE, REACH_OTHERWISE = 3.0, 1.0  # s
-PRIOR_SAMPLES = 10  # κ
-SHRINKAGE = 0.7
+from domainbed_drm.adapters.heads.blocks import UNKNOWN, Block, thinned
+from domainbed_drm.adapters.heads.summary import Summary, root
+
+# The method's constants. They were chosen on the suite.
+AXES, AXES_PER_CLASS = 64, 2
+NEIGHBOURS, HOPS = 5, 3
 ROUNDS = 10
+MEAN_PRIOR, CLASS_PRIOR = 5, 10  # κ, and ν for each class, both as a number of samples
+MOST_TRUST = 4.0
+CHANCE = 2.0  # a shift must be this many times what chance gives
+WIDEST_REACH = 3.0  # s
+SCALE_DEVIATION = 0.5  # of α
 
-# These only keep degenerate data in bounds.
-TEMPERATURES = (0.01, 100.0)
-SMALLEST_VARIANCE = 1e-6
-FEWEST_IN_CLASS = 3  # the mean of fewer would give a sample away
-
-UNKNOWN = -1
-
-
-class Block(NamedTuple):
-    """Some samples. A large target is a list of these, so that no formula copies all of it."""
-
-    z: Tensor
-    logits: Tensor  # the model's; for sources, as (samples, heads, classes)
-    labels: Tensor  # UNKNOWN where there is none
-
-    def where(self, wanted: Tensor) -> "Block":
-        return self if wanted.all() else Block(*(own[wanted] for own in self))
-
-    def finite(self) -> "Block":
-        return self.where(self.z.isfinite().all(dim=1) & self.logits.isfinite().flatten(1).all(dim=1))
-
-
-def joined(blocks: Sequence[Block]) -> Block:
-    return Block(*map(torch.cat, zip(*blocks, strict=True)))
-
-
-class Summary(NamedTuple):
-    """All that is kept of the sources."""
-
-    temperature: float  # it multiplies the logits
-    overlap: float
-    frequencies: Tensor  # π
-    centre: Tensor
-    radius: float  # ρ
-    class_means: Tensor  # m
-    covariance: Tensor  # S
-
-    @property
-    def is_separate(self) -> bool:
-        return self.overlap < MOST_OVERLAP
+FITTED_SAMPLES, FITTED_PER_CLASS = 8192, 64  # more would cost time, and change little
 
 
 class Head(NamedTuple):
@@ -62,151 +28,153 @@ class Head(NamedTuple):
 
     temperature: float
     centre: Tensor
-    on_offset: Tensor
+    whitening: Tensor
+    on_offset: Tensor  # only the rivals use it
     on_direction: Tensor
     bias: Tensor
 
     @classmethod
     def of_sources(cls, sources: Summary) -> Self:
         """ℓ"""
-        zeros = torch.zeros_like(sources.class_means.T)
-        return cls(sources.temperature, sources.centre, zeros, zeros, torch.zeros_like(sources.frequencies))
+        classes, width = sources.class_means.shape
+        linear = torch.zeros(width, classes), torch.zeros(1, classes), torch.zeros(classes)
+        return cls(sources.temperature, sources.centre, torch.zeros(width, 1), *linear)
+
+    def u(self, z: Tensor) -> Tensor:
+        return F.normalize((z - self.centre) @ self.whitening)
 
     def __call__(self, z: Tensor, logits: Tensor) -> Tensor:
-        offset = z - self.centre
-        return self.temperature * logits + offset @ self.on_offset + F.normalize(offset) @ self.on_direction + self.bias
+        own = (z - self.centre) @ self.on_offset + self.u(z) @ self.on_direction + self.bias
+        return self.temperature * logits + own
 
     def times(self, factor: float) -> "Head":
         linear = (factor * own for own in (self.on_offset, self.on_direction, self.bias))
-        return Head(factor * self.temperature, self.centre, *linear)
+        return Head(factor * self.temperature, self.centre, self.whitening, *linear)
+
+    def plus(self, slopes: Tensor, intercepts: Tensor) -> "Head":
+        return self._replace(on_direction=self.on_direction + slopes.float(), bias=self.bias + intercepts.float())
 
 
-def summarise(training: Sequence[Block], validation: Sequence[Block]) -> Summary:
-    """From a block for each source. Without validation samples, the classes don't count as separate."""
-    (z, logits, y), share = joined(training), _shares(training)
-    classes = logits.shape[-1]
-    frequencies = torch.zeros(classes).index_add(0, y, share)
-    centre = share @ z
-    radius = float(share @ (z - centre).square().sum(dim=1)) ** 0.5
-
-    u, counts = F.normalize(z - centre), y.bincount(minlength=classes)[:, None]
-    sums = torch.zeros(classes, z.shape[1]).index_add(0, y, u)
-    class_means = torch.where(counts >= FEWEST_IN_CLASS, sums / counts, 0)
-    within = u - class_means[y]
-    covariance = within.T @ within / max(1, len(y))
-
-    temperature, overlap = 1.0, 1.0
-    if any(len(own.z) for own in validation):
-        (_, logits, y), share = joined(validation), _shares(validation)
-        logits = logits.mean(dim=1)
-        temperature = _likeliest_temperature(logits, y, share)
-        if frequencies.count_nonzero() > 1:
-            overlap = float(share[logits.argmax(dim=1) != y].sum() / (1 - frequencies.max()))
-    return Summary(temperature, overlap, frequencies, centre, radius or 1.0, class_means, covariance)
+class Shift(NamedTuple):
+    class_mix: Tensor  # how far the mean of z has moved because the classes have other frequencies
+    novelty: float  # from 0, for a target like the sources, to 1
 
 
-def target_head(sources: Summary, target: Sequence[Block]) -> Head:
-    head = Head.of_sources(sources)
-    labelled = labelled_among(target)
-    if len(labelled.z):
-        head = with_residual(head, sources, labelled, REACH_IF_SEPARATE if sources.is_separate else REACH_OTHERWISE)
-    if sources.is_separate and any(len(block.z) for block in target):
-        head = _as_sure_as(head, _following_clusters(head, sources, target), target)
+def fitted_samples(target: Sequence[Block]) -> Block:
+    return thinned(target, max(FITTED_SAMPLES, FITTED_PER_CLASS * target[0].logits.shape[1]))
+
+
+def target_head(sources: Summary, target: Block) -> Head:
+    shift = shift_of(sources, target)
+    head = _in_own_space(Head.of_sources(sources), target.z, target.z.mean(dim=0) - shift.class_mix / 2)
+    if len((labelled := target.labelled()).z):
+        head = _with_labels(head, labelled, reach=WIDEST_REACH ** (2 * sources.separation - 1))
+    if trust := trust_in_clusters(sources, shift):
+        head = _as_sure_as(head, _following_clusters(head, target, sources.frequencies, trust), target)
     return head
 
 
-def labelled_among(target: Sequence[Block]) -> Block:
-    return joined([block.where(block.labels != UNKNOWN) for block in target])
+def shift_of(sources: Summary, target: Block) -> Shift:
+    """Step 1. What is new is the part of the target's mean that no mix of the classes and the sources explains."""
+    expected = (sources.temperature * target.logits).softmax(dim=1).mean(dim=0) @ sources.class_means
+    unexplained = _squared_distance_to_hull(sources.offsets - (target.z.mean(dim=0) - expected))
+    by_chance = CHANCE * sources.spread * (1 / len(target.z) + 1 / max(1, sources.samples))
+    return Shift(expected - sources.centre, 1 - by_chance / unexplained if unexplained > by_chance else 0.0)
 
 
-def with_residual(head: Head, sources: Summary, labelled: Block, reach: float, weights: Tensor | None = None) -> Head:
-    """Step 1. It adds b + s · W (z − centre) / ρ, where b and W have a standard normal prior."""
-    start = head(labelled.z, labelled.logits).double()
-    inputs = F.pad(reach * (labelled.z - sources.centre).double() / sources.radius, (0, 1), value=1)
-    W_and_b = inputs.new_zeros(inputs.shape[1], start.shape[1], requires_grad=True)
-    optimizer = torch.optim.LBFGS([W_and_b], max_iter=300, history_size=10, line_search_fn="strong_wolfe")
+def _squared_distance_to_hull(points: Tensor) -> float:
+    """From the origin. Non-negative least squares gives the nearest point's weights but for a factor."""
+    from scipy.optimize import nnls
+
+    system = F.pad(F.normalize(points.double(), dim=(0, 1)), (0, 1), value=1).T.numpy()
+    weights, _ = nnls(system, [*[0] * points.shape[1], 1], maxiter=100 * len(points))
+    return float((torch.from_numpy(weights / weights.sum()).float() @ points).square().sum())
+
+
+def trust_in_clusters(sources: Summary, shift: Shift) -> float:
+    """τ"""
+    return MOST_TRUST * sources.separation**3 * shift.novelty
+
+
+def _in_own_space(head: Head, z: Tensor, centre: Tensor) -> Head:
+    """Step 2. Whitening lets weak directions count, and adding the mean variance keeps mere noise from counting."""
+    variances, axes = torch.linalg.eigh(((z - centre).T @ (z - centre)).double() / len(z))
+    scales = (variances + variances.mean()).clamp_min(torch.finfo().tiny).rsqrt()
+    kept = min(len(axes), max(AXES, AXES_PER_CLASS * len(head.bias)))
+    whitening = (axes * scales)[:, -kept:].float().contiguous()
+    return head._replace(centre=centre, whitening=whitening, on_direction=torch.zeros(kept, len(head.bias)))
+
+
+def _with_labels(head: Head, labelled: Block, reach: float) -> Head:
+    """Step 3: (1 + α) ℓ + s · W u + b"""
+    start, u = head(labelled.z, labelled.logits).double(), head.u(labelled.z).double()
+    alpha, W, b = (u.new_zeros(shape, requires_grad=True) for shape in ((), head.on_direction.shape, head.bias.shape))
 
     def objective() -> Tensor:
-        optimizer.zero_grad()
-        losses = F.cross_entropy(start + inputs @ W_and_b, labelled.labels, reduction="none")
-        total = (losses if weights is None else weights * losses).sum() + W_and_b.square().sum() / 2
-        total.backward()
-        return total.detach()
+        loss = F.cross_entropy((1 + alpha) * start + reach * u @ W + b, labelled.labels, reduction="sum")
+        return loss + ((alpha / SCALE_DEVIATION) ** 2 + W.square().sum() + b.square().sum()) / 2
 
-    optimizer.step(objective)
-    W, b = W_and_b.detach().float().split([inputs.shape[1] - 1, 1])
-    return head._replace(on_offset=head.on_offset + reach * W / sources.radius, bias=head.bias + b[0])
+    minimize(objective, [alpha, W, b])
+    return head.times(1 + alpha.item()).plus(reach * W.detach(), b.detach())
 
 
-def _following_clusters(head: Head, sources: Summary, target: Sequence[Block]) -> Head:
-    """Step 2. Products over samples are in single precision, and the rest in double."""
-    m, S, frequencies = sources.class_means.double(), sources.covariance.double(), sources.frequencies.double()
-    (classes, d), n = m.shape, sum(len(block.z) for block in target)
-    kappa, nu = PRIOR_SAMPLES, PRIOR_SAMPLES * classes
-    a = [head(block.z, block.logits).log_softmax(dim=1) for block in target]
-    second_moment = torch.zeros_like(S)
-    for block in target:
-        u = F.normalize(block.z - sources.centre)
-        second_moment += u.T @ u
+def _following_clusters(head: Head, target: Block, frequencies: Tensor, trust: float) -> Head:
+    """Step 4: Gaussians with one covariance, whose shares r are smoothed over neighbours."""
+    u, start = head.u(target.z).double(), head(target.z, target.logits).double()
+    (n, d), classes = u.shape, len(frequencies)
+    kappa, nu = MEAN_PRIOR, CLASS_PRIOR * classes
+    smoothed, second_moment = _smoothing(u, target.labels, classes), u.T @ u
 
-    slopes, intercepts = torch.zeros(d, classes), torch.zeros(classes)
+    logits = start
     for _ in range(ROUNDS):
-        counts, t = m.new_zeros(classes, 1), torch.zeros_like(m)
-        for block, own_a in zip(target, a, strict=True):
-            u = F.normalize(block.z - sources.centre)
-            r = (u @ slopes + intercepts + own_a).softmax(dim=1)
-            is_known = block.labels != UNKNOWN
-            r[is_known] = torch.eye(classes)[block.labels[is_known]]
-            counts += r.sum(dim=0)[:, None]
-            t += r.T @ u
-        offset = (t - counts * m).sum(dim=0) / (n + kappa)
-        mu = (t + kappa * (m + offset)) / (counts + kappa)
+        r = smoothed(logits.softmax(dim=1))
+        counts, t = r.sum(dim=0)[:, None], r.T @ u
+        mu = t / (counts + kappa)
         scatter = second_moment - t.T @ mu - mu.T @ t + mu.T @ (counts * mu)  # Σ r (u − μ)(u − μ)ᵀ, multiplied out
-        covariance = (scatter + nu * S) / (n + nu)
-        variance = covariance.trace().clamp_min(SMALLEST_VARIANCE) / d
-        shrunk = (1 - SHRINKAGE) * covariance + SHRINKAGE * variance * torch.eye(d)
-        solved = torch.linalg.solve(shrunk, mu.T)
+        covariance = (scatter + nu * torch.eye(d) / d) / (n + nu)
         shares = ((counts[:, 0] + nu * frequencies) / (n + nu)).clamp_min(torch.finfo().tiny)
-        slopes, intercepts = solved.float(), (shares.log() - (mu.T * solved).sum(dim=0) / 2).float()
-    return head._replace(on_direction=slopes, bias=head.bias + intercepts)
+        slopes = torch.linalg.solve(covariance, mu.T)
+        intercepts = shares.log() - (mu.T * slopes).sum(dim=0) / 2
+        logits = start + trust * (u @ slopes + intercepts)
+    return head.plus(trust * slopes, trust * intercepts)
 
 
-def _as_sure_as(calibrated: Head, head: Head, target: Sequence[Block]) -> Head:
-    """Step 3. Step 2 counts a sample's evidence twice, so a temperature takes back the confidence that it adds."""
-    wanted = sum(_confidence(calibrated(block.z, block.logits)) for block in target)
-    logits = [head(block.z, block.logits) for block in target]
-    return head.times(_root(lambda factor: sum(_confidence(factor * own) for own in logits) - wanted, 1e-9, 1.0))
+def _smoothing(u: Tensor, labels: Tensor, classes: int) -> Callable[[Tensor], Tensor]:
+    """Gives each sample the mean shares of its neighbours, several times over. A labelled one keeps its label."""
+    count = min(NEIGHBOURS, len(u) // (4 * classes))  # in a small class, most neighbours would be of another
+    unit = u.float()
+    nearest = torch.cat([(rows @ unit.T).topk(count + 1).indices for rows in unit.split(1024)])
+    neighbours = nearest[:, 1:]  # the nearest is the sample itself, or its twin
+    is_known, known = (labels != UNKNOWN)[:, None], F.one_hot(labels.clamp_min(0), classes)
+
+    def smoothed(r: Tensor) -> Tensor:
+        r = torch.where(is_known, known, r)
+        for _ in range(HOPS if count else 0):
+            r = torch.where(is_known, known, F.embedding_bag(neighbours, r, mode="mean"))
+        return r
+
+    return smoothed
+
+
+def _as_sure_as(calibrated: Head, head: Head, target: Block) -> Head:
+    """Step 5. Step 4 counts a sample's evidence twice, so a temperature takes back the confidence that it adds."""
+    wanted, logits = _confidence(calibrated(target.z, target.logits)), head(target.z, target.logits)
+    return head.times(root(lambda factor: _confidence(factor * logits) - wanted, 1e-9, 1.0))
 
 
 def _confidence(logits: Tensor) -> float:
-    return float(logits.double().softmax(dim=1).amax(dim=1).sum())
+    return float(logits.double().softmax(dim=1).amax(dim=1).mean())
 
 
-def _likeliest_temperature(logits: Tensor, labels: Tensor, share: Tensor) -> float:
-    # Without an error the likelihood rises for ever, so the labels then get the doubt of Laplace's rule.
-    doubt = 1 / (len(labels) + 2) if (logits.argmax(dim=1) == labels).all() else 0
-    logits = logits.double()
-    wanted = (1 - doubt) * F.one_hot(labels, logits.shape[1]).double() + doubt / logits.shape[1]
+def minimize(objective: Callable[[], Tensor], parameters: list[Tensor]) -> None:
+    optimizer = torch.optim.LBFGS(
+        parameters, max_iter=200, tolerance_change=1e-6, history_size=10, line_search_fn="strong_wolfe"
+    )
 
-    def slope(temperature: float) -> float:
-        return float(share.double() @ (((temperature * logits).softmax(dim=1) - wanted) * logits).sum(dim=1))
+    def with_gradient() -> Tensor:
+        optimizer.zero_grad()
+        value = objective()
+        value.backward()
+        return value.detach()
 
-    return _root(slope, *TEMPERATURES)
-
-
-def _root(rising: Callable[[float], float], low: float, high: float) -> float:
-    """Where a rising function of a positive number is 0, or else the nearer end."""
-    for _ in range(20):
-        middle = math.sqrt(low * high)
-        low, high = (middle, high) if rising(middle) < 0 else (low, middle)
-    return high
-
-
-def _shares(sources: Sequence[Block]) -> Tensor:
-    weights = balancing_weights(sources)
-    return weights / weights.sum()
-
-
-def balancing_weights(domains: Sequence[Block]) -> Tensor:
-    """A weight for each sample, with which each domain counts alike."""
-    return torch.cat([torch.ones(len(own.z)) / len(own.z) for own in domains])
+    optimizer.step(with_gradient)

@@ -4,18 +4,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from domainbed_drm.adapters.base import Adapter, Sources
-from domainbed_drm.adapters.heads.formulas import (
-    Block,
-    Head,
-    balancing_weights,
-    joined,
-    labelled_among,
-    target_head,
-    with_residual,
-)
+from domainbed_drm.adapters.heads.blocks import Block, balancing_weights, joined, labelled_among
+from domainbed_drm.adapters.heads.formulas import Head, fitted_samples, minimize, target_head
 from domainbed_drm.adapters.heads.readout import (
     SourceSample,
     Target,
@@ -75,7 +69,7 @@ class TargetHead(HeadAdapter):
 
     @staticmethod
     def head(sources: SourceSample, target: Target) -> Head:
-        return target_head(sources.summary, target.blocks)
+        return target_head(sources.summary, fitted_samples(target.blocks))
 
 
 class LabelShift(HeadAdapter):
@@ -111,7 +105,8 @@ class LabelsOnly(HeadAdapter):
 
     @staticmethod
     def head(sources: SourceSample, target: Target) -> Head:
-        return _new_head(sources, labelled_among(target.blocks))
+        labelled = labelled_among(target.blocks)
+        return _new_head(sources, labelled, torch.ones(len(labelled.z)))
 
 
 class Refit(HeadAdapter):
@@ -126,7 +121,20 @@ class Refit(HeadAdapter):
         return _new_head(sources, joined(domains), weights / weights.mean())
 
 
-def _new_head(sources: SourceSample, labelled: Block, weights: Tensor | None = None) -> Head:
-    """A logistic regression on features with a mean square of 1."""
-    blank = Head.of_sources(sources.summary).times(0)
-    return with_residual(blank, sources.summary, labelled, labelled.z.shape[1] ** 0.5, weights)
+def _new_head(sources: SourceSample, labelled: Block, weights: Tensor) -> Head:
+    """A logistic regression with C = 1, on features with a mean square of 1."""
+    summary, width = sources.summary, labelled.z.shape[1]
+    scale = width**0.5 / summary.radius
+    x = F.pad(scale * (labelled.z - summary.centre).double(), (0, 1), value=1)
+    # Features are highly correlated. In the coordinates of about the loss's curvature, far fewer steps are needed.
+    curvature = x.T @ (weights[:, None] * x) / 50 + torch.eye(width + 1)
+    basis = torch.linalg.inv(torch.linalg.cholesky(curvature)).T
+    coordinates = x.new_zeros(width + 1, len(summary.frequencies), requires_grad=True)
+
+    def objective() -> Tensor:
+        W = basis @ coordinates
+        return weights.double() @ F.cross_entropy(x @ W, labelled.labels, reduction="none") + W.square().sum() / 2
+
+    minimize(objective, [coordinates])
+    W = (basis @ coordinates.detach()).float()
+    return Head.of_sources(summary)._replace(temperature=0.0, on_offset=scale * W[:-1], bias=W[-1])

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from domainbed_drm.adapters.base import Sources
-from domainbed_drm.adapters.heads.formulas import UNKNOWN, Block, Summary, joined, summarise
+from domainbed_drm.adapters.heads.blocks import UNKNOWN, Block, joined
+from domainbed_drm.adapters.heads.summary import Summary, summarise
 from domainbed_drm.algorithms.base import Trainable, as_class_logits, joined_inputs, traced
 from domainbed_drm.algorithms.drm.model import DRM
 from domainbed_drm.core.errors import InputError

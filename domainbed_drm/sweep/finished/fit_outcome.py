@@ -17,7 +17,7 @@ from domainbed_drm.core.variants import Family, variants_of
 
 _SHOWN = ("nll", "accuracy", "balanced_accuracy", "auroc", "auprc")
 _DEVIATION_OF_A_GAIN = 0.25  # for one sample, between two models that disagree on one in 16
-_NEED_UNSEEN_DATA = ("temperature", "overlap")  # of the summary that target_head keeps of the sources
+_NEED_UNSEEN_DATA = ("temperature", "separation")  # of the summary that target_head keeps of the sources
 
 
 class NoModel(InputError):
