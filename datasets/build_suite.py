@@ -32,6 +32,8 @@ REPOSITORIES = {
     "Semion-Digits": ("iamb2", "d9a28192f36006abd6e07491e73a2cdb6086c911"),
     "hate-speech-and-offensive-language": ("t-davidson", "cb50f7e9eb855a99abc51423bf40df0e26d6fe30"),
     "hate-speech-dataset": ("Vicomtech", "b802137e8314c38a8d4faa965f9908d6c8e7a84d"),
+    "hillenbrand-vowel-clustering": ("julian3rd", "9654782c16a1fd781e3db104c704912d47c8e552"),
+    "ml.net.playground": ("ggreen", "e090791c3ea0e13cc18141435f672ad9ce763867"),
     "of-demo": ("m1ci", "4561cdc2124d6c4a3379bc77c568a1289ed1f502"),
     "streaming-datasets": ("scikit-multiflow", "f1eb9f068c3450233721c3beac6fb0e880e9e7d7"),
     "tweeteval": ("cardiffnlp", "4fbd22cd78421f05b1ecdb4fc5725bc7a7bd8f66"),
@@ -242,6 +244,23 @@ def reviews(find: Find, file: Path) -> None:
     rows.iloc[some(len(rows), 12_000)].to_parquet(file, index=False)
 
 
+def vowels(find: Find, file: Path) -> None:
+    rows = pd.read_csv(find("hillenbrand-vowel-clustering") / "data/hillenbrand-vowel-formatted.csv", index_col="Index")
+    token = rows.pop("ID").str  # such as w01ae: the first woman's vowel ae
+    groups = token[0].map({"m": "men", "w": "women", "b": "boys", "g": "girls"})
+    measured = rows.where(rows != 0)
+    measured.assign(label=token[3:], domain=groups, speaker=token[:3]).to_parquet(file, index=False)
+
+
+def sentences(find: Find, file: Path) -> None:
+    folder, found = find("ml.net.playground") / "sentiment labelled sentences", []
+    for site in ("amazon_cells", "imdb", "yelp"):
+        parts = (line.rpartition("\t") for line in lines(folder / f"{site}_labelled.txt"))
+        found += [(text, label, site) for text, _, label in parts if label.strip().isdigit()]  # one has a header
+    rows = pd.DataFrame(found, columns=["text", "label", "domain"]).astype({"label": int})
+    distinct_texts(rows).to_parquet(file, index=False)
+
+
 def distinct_texts(rows: pd.DataFrame) -> pd.DataFrame:
     rows = rows.assign(text=[" ".join(text.split()) for text in rows.text])
     return rows[rows.text != ""].drop_duplicates("text")
@@ -256,6 +275,8 @@ BUILDERS: dict[str, Callable[[Find, Path], None]] = {
     "heart.csv": heart,
     "hate.parquet": hate,
     "reviews.parquet": reviews,
+    "vowels.parquet": vowels,  # these two are for sweep/unseen.toml
+    "sentences.parquet": sentences,
 }
 
 

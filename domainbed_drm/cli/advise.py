@@ -174,4 +174,4 @@ def _fit_command(given: Mapping[str, Any], algorithm: str, hparams: Mapping[str,
     if given["select_by"]:
         words += ["--select_by", given["select_by"]]
     names = chain(["model.pkl"], (f"model_{number}.pkl" for number in count(2)))
-    return shlex.join([*words, "--output", next(name for name in names if not Path(name).exists())])
+    return shlex.join([*words, "--refit", "--output", next(name for name in names if not Path(name).exists())])

@@ -69,7 +69,8 @@ def evidence_in(experiments: Sequence[Experiment]) -> Evidence:
     names = {target: like.domains[target] for target in like.targets if target not in undefined}
     if not names:
         raise InputError(f"no held-out domain has a {metric.name}, since each has one class; choose another --metric")
-    methods, constants, notes = [], {}, []
+    methods, notes = [], []
+    constants: dict[str, float] = {}
     for experiment in experiments:
         rows = [row for row in rows_of(experiment, "training_domain") if row.variant in _VARIANTS]
         if any(model.diverged for row in rows for model in row.models) or not all(map(rows[0].on, names)):

@@ -16,6 +16,8 @@ from domainbed_drm.sweep.planning.jobs import make_jobs
 from domainbed_drm.sweep.settling import sweep_options
 from helpers import ROOT, make_images
 
+UNSEEN = ("vowels.parquet", "sentences.parquet")
+
 
 @pytest.fixture
 def script(monkeypatch):
@@ -125,6 +127,15 @@ def test_texts_keep_their_labels_and_come_once(script):
     ]
 
 
+def test_the_unseen_datasets(script):
+    put("hillenbrand-vowel-clustering/data/hillenbrand-vowel-formatted.csv", "Index,ID,F4\r0,m01ae,3691\r1,g21uw,0")
+    for site in ("amazon_cells", "imdb", "yelp"):
+        put(f"ml.net.playground/sentiment labelled sentences/{site}_labelled.txt", f'"{site}  \t1\n')
+    vowels, sentences = (built(script, name) for name in UNSEEN)
+    assert vowels.fillna(-1).values.tolist() == [[3691, "ae", "men", "m01"], [-1, "uw", "girls", "g21"]]
+    assert sentences.values.tolist()[1] == ['"imdb', 1, "imdb"]
+
+
 def test_digits(script):
     h5py = pytest.importorskip("h5py")
     with h5py.File(put("JPDA/data/USPS_vs_MNIST.mat"), "w") as stored:
@@ -146,7 +157,7 @@ def test_the_recipe_reads_what_the_script_builds_and_holds_out_evenly_spaced_dom
     assert sorted(path.name for path in (suite / "OfficeCaltech").iterdir()) == list("abcd")
     domains = {"digits": 5, "gas": 8, "bearings": 4, "activities": 30, "electricity": 8, "defects": 12, "bank": 6}
     domains |= {"hate": 4, "reviews": 16, "heart": 4}
-    for name in script.BUILDERS.keys() - {"PACS", "OfficeCaltech", "activity_windows.npz"}:
+    for name in script.BUILDERS.keys() - {"PACS", "OfficeCaltech", "activity_windows.npz", *UNSEEN}:
         file = suite / name
         domain = np.arange(domains[file.stem]).repeat(10)
         y, x = np.arange(len(domain)) % 2, random.normal(size=(len(domain), 2))

@@ -86,7 +86,7 @@ def _squared_distance_to_hull(points: Tensor) -> float:
     """From the origin. Non-negative least squares gives the nearest point's weights but for a factor."""
     from scipy.optimize import nnls
 
-    system = F.pad(F.normalize(points.double(), dim=(0, 1)), (0, 1), value=1).T.numpy()
+    system = F.pad(points.double() / (float(points.norm()) or 1), (0, 1), value=1).T.numpy()
     weights, _ = nnls(system, [*[0] * points.shape[1], 1], maxiter=100 * len(points))
     return float((torch.from_numpy(weights / weights.sum()).float() @ points).square().sum())
 

@@ -59,9 +59,9 @@ def no_better_than_a_constant(rows: Sequence[Row], rule: str) -> list[str]:
     if not constants or any(_may_beat(row, constants) for row in rows):
         return []
     dataset, yardstick = rows[0].experiment.dataset, rows[0].experiment.yardstick
-    score = f"{100 * fmean(constants.values()):.{yardstick.decimals}f}"
+    average = f"{100 * fmean(constants.values()):.{yardstick.decimals}f}"
     verdict = f"beats a constant prediction under {rule}: always giving the sources' class frequencies has"
-    text = f"No row on {dataset} {verdict} an average {yardstick.shown.name} of {score}."
+    text = f"No row on {dataset} {verdict} an average {yardstick.shown.name} of {average}."
     kind, hint = f"No row on {{}} {verdict} that average {yardstick.shown.name}.", ""
     flags = f"--metric {_FOR_UNEVEN_CLASSES}"
     can_reselect = not any(r.experiment.cut_short or any(skipped_tests(m.run) for m in r.models) for r in rows)
@@ -69,7 +69,7 @@ def no_better_than_a_constant(rows: Sequence[Row], rule: str) -> list[str]:
         flags += f" --select_by {_FOR_UNEVEN_CLASSES}"
     if {yardstick.shown.name, *[yardstick.select_by.name] * can_reselect} != {_FOR_UNEVEN_CLASSES}:
         hint = f" Where a class is rare, {flags} shows better what was learnt."
-    return [Note.of(text + hint, kind + hint, f"{dataset} ({score})")]
+    return [Note.of(text + hint, kind + hint, f"{dataset} ({average})")]
 
 
 def _may_beat(row: Row, constants: Mapping[object, float]) -> bool:

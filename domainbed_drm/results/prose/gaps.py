@@ -95,7 +95,8 @@ def _too_few_labels_notes(experiments: Sequence[Experiment]) -> list[str]:
         for target in run.test_envs
         if run.finished and _lacks_labels(run, variant.name, target)
     }
-    like, notes = experiments[0], []
+    like = experiments[0]
+    notes: list[str] = []
     for count in sorted({count for count, _ in lacking}):
         names = abridged([like.domains[target] for own, target in sorted(lacking) if own == count], 8)
         text = f"X on {like.dataset} for @{count}: the out split of {names} has too few samples to label."

@@ -180,7 +180,7 @@ def _within_reach_of_labels(columns: Sequence[Column]) -> dict[int, list[Column]
 
 def _own_scores(built: TableSet, rule: str, spans: dict[str, list[Column]]) -> list[Entry]:
     """The baseline's, as text, since they don't compete with the gains."""
-    cells = {column.dataset: column.base and within_trials(column.base.by_domain) for column in spans[""]}
+    cells = {column.dataset: within_trials(column.base.by_domain) if column.base else None for column in spans[""]}
     bases = [column.base for column in spans[""] if column.base]
     if not bases:
         return []
