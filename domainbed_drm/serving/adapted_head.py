@@ -22,6 +22,7 @@ def head_checksum(algorithm: Trainable) -> int:
     return checksum([checksum(layer.weight.float()) for layer in algorithm.output_layers()])
 
 
+@torch.inference_mode(False)  # labels are fitted by gradients
 def fit_head(
     algorithm: Trainable, saved: Mapping[str, Any], batches: Iterable[Tensor], labels: Any
 ) -> tuple[dict[str, Any], str]:
@@ -44,8 +45,8 @@ def fit_head(
     target = fitted_samples([block.finite() for block in blocks])
     if not len(target.z):
         raise InputError("adapt needs at least one input that gives finite logits")
-    sentence = _what_was_done(sources, target, has_heads(algorithm))
-    return {"weights": weights, "head": target_head(sources, target)._asdict()}, sentence
+    head = target_head(sources, target)
+    return {"weights": weights, "head": head._asdict()}, _what_was_done(sources, target, head, has_heads(algorithm))
 
 
 def predict_with_head(algorithm: Trainable, fitted: Mapping[str, Any], x: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,7 +72,7 @@ def _indices(labels: Any, classes: Sequence[str]) -> Tensor:
     return torch.tensor([places.get(name, UNKNOWN) for name in names], dtype=torch.long)
 
 
-def _what_was_done(sources: Summary, target: Block, is_mixed: bool) -> str:
+def _what_was_done(sources: Summary, target: Block, head: Head, is_mixed: bool) -> str:
     shift, labels = shift_of(sources, target), len(target.labelled().z)
     trust, inputs = trust_in_clusters(sources, shift), counted(len(target.z), "input")
     steps = ["weighed the sources' heads by mix"] * is_mixed
@@ -80,8 +81,11 @@ def _what_was_done(sources: Summary, target: Block, is_mixed: bool) -> str:
         steps.append(f"followed the clusters of {inputs}, since they are new and the sources' classes are separate")
     else:
         is_for_overlap = sources.separation**3 < shift.novelty
-        reason = "the sources' classes overlap" if is_for_overlap else "they differ little from the sources"
-        steps.append(f"gave the clusters of {inputs} {'little' if trust else 'no'} weight, since {reason}")
+        reason = "the sources' classes overlap" if is_for_overlap else "no clear shift from the sources shows"
+        steps.append(f"gave the clusters of {inputs} {'reduced' if trust else 'no'} weight, since {reason}")
+    done = " and ".join(filter(None, [", ".join(steps[:-1]), steps[-1]]))
     measures = f"separation {sources.separation:.2f} and novelty {shift.novelty:.2f}, each from 0 to 1"
+    changed = int((head(target.z, target.logits).argmax(dim=1) != target.logits.argmax(dim=1)).sum())
+    effect = f"{'After mix, that' if is_mixed else 'That'} changed the likeliest class of {counted(changed, 'input')}."
     advice = "" if labels or trust >= _CLEAR_TRUST else " Labels of this domain could change more."
-    return f"target_head {' and '.join(steps)} ({measures}).{advice}"
+    return f"target_head {done} ({measures}). {effect}{advice}"

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 import domainbed_drm as dg
 from domainbed_drm.adapters.heads import formulas
-from domainbed_drm.adapters.heads.blocks import UNKNOWN, Block, thinned
+from domainbed_drm.adapters.heads.blocks import UNKNOWN, Block, joined, thinned
 from domainbed_drm.adapters.heads.methods import LabelShift, LabelsOnly, Recentre, Refit, TargetHead
 from domainbed_drm.adapters.heads.readout import SourceSample, Target
 from domainbed_drm.adapters.heads.summary import summarise
@@ -165,6 +165,29 @@ def test_a_large_target_is_thinned_whatever_its_order_and_keeps_its_few_labels()
     assert torch.equal(whole.z.sort(dim=0).values, shuffled.z.sort(dim=0).values)
 
 
+@pytest.mark.parametrize("most", [100, 8192])
+def test_the_order_of_repeated_rows_of_categories_doesnt_matter(monkeypatch, most):
+    monkeypatch.setattr(formulas, "FITTED_SAMPLES", most)
+    block, _ = sample(9, shift=SHIFT, labels=32)
+    z = 3.0 * torch.cat([F.one_hot(own.argmax(dim=1)) for own in block.z.split([3, 5], dim=1)], dim=1)
+    block = Block(z, z @ MEANS.T, block.labels)
+    backwards = adapted(Block(*(own.flip(0) for own in block)))
+    assert torch.equal(backwards.flip(0), adapted(block))
+
+
+@pytest.mark.parametrize("alone_in", ["class", "source"])
+def test_a_sample_that_is_alone_leaves_no_trace_in_the_summary(alone_in):
+    def summary(value):
+        blocks = [sample(seed, 50, labels=50, shares=(1, 1, 0))[0] for seed in range(2)]
+        lone = Block(torch.full((1, 8), value), torch.zeros(1, 3), torch.tensor([2 if alone_in == "class" else 0]))
+        blocks = [blocks[0], joined([blocks[1], lone])] if alone_in == "class" else [*blocks, lone]
+        blocks = [block._replace(logits=block.logits[:, None]) for block in blocks]
+        return summarise(blocks, blocks)
+
+    torch.testing.assert_close(summary(1.0), summary(9.0), rtol=0, atol=0)
+    assert (summary(1.0).frequencies[2] > 0) == (alone_in == "class")
+
+
 def test_probabilities_are_calibrated_though_the_model_is_too_sure():
     known = sources(lambda block: block._replace(logits=5 * block.logits), noise=1.5)
     assert known.summary.temperature == pytest.approx(1 / 5, rel=0.15)
@@ -208,6 +231,8 @@ def test_samples_that_arent_finite_take_no_part(method):
     broken.z[0], broken.logits[1], broken.logits[2, 0] = math.nan, math.nan, math.inf
     found = adapted(broken, method)
     assert torch.allclose(found[3:], adapted(block, method), atol=1e-4) and not found[:3].isfinite().all(dim=1).any()
+    broken.z[0] = 1e20  # its square isn't
+    assert torch.allclose(adapted(broken, method)[3:], found[3:], atol=1e-4)
     diverged = sources(lambda own: own._replace(logits=own.logits * math.nan))
     assert adapted(block._replace(logits=block.logits * math.nan), method, diverged).isnan().all()
 
@@ -324,9 +349,14 @@ def test_a_fitted_model_adapts_and_is_saved(cli, algorithm):
         return (model.classify(new)["class"] == new["disease"]).mean()
 
     before = right()
-    assert "clusters of 300 inputs, since" in model.adapt(new, "target_head") and right() > before + 0.03
+    if "DRM" in algorithm:
+        model.adapt(new, "mix")
+    start, sentence = model.classify(new)["class"], model.adapt(new, "target_head")
+    assert "clusters of 300 inputs, since" in sentence and right() > before + 0.03
+    assert f"likeliest class of {(model.classify(new)['class'] != start).sum()} inputs" in sentence
     labels = new["disease"].where(new.index < 16)
-    assert "16 labels" in model.adapt(new, variant="target_head", labels=labels)
+    with torch.inference_mode():
+        assert "16 labels" in model.adapt(new, variant="target_head", labels=labels)
     probabilities = model.predict_proba(new)
     assert model.predict_proba(new[:1]) == pytest.approx(probabilities[:1], abs=1e-5)
     assert model(model.preprocessing(new)).softmax(dim=1).detach().numpy() == pytest.approx(probabilities, abs=1e-5)

@@ -28,15 +28,16 @@ class Summary(NamedTuple):
 
 def summarise(training: Sequence[Block], validation: Sequence[Block]) -> Summary:
     """From a block for each source. Without validation samples, the classes count as not separate at all."""
-    (z, logits, y), share = joined(training), _shares(training)
-    classes = logits.shape[-1]
-    frequencies = torch.zeros(classes).index_add(0, y, share)
+    classes = training[0].logits.shape[-1]
+    frequencies = torch.zeros(classes).index_add(0, torch.cat([own.labels for own in training]), _shares(training))
+    training = _without_exposed(training)
+    (z, _, y), share = joined(training), _shares(training)
     centre = share @ z
     radius = float(share @ (z - centre).square().sum(dim=1)) ** 0.5
 
     sums = torch.zeros(classes, z.shape[1]).index_add(0, y, share[:, None] * z)
     is_common = y.bincount(minlength=classes) >= FEWEST_IN_MEAN
-    class_means = torch.where(is_common[:, None], sums / frequencies[:, None], centre)
+    class_means = torch.where(is_common[:, None], sums / torch.zeros(classes).index_add(0, y, share)[:, None], centre)
     within = z - class_means[y]
     spread = float(share @ within.square().sum(dim=1))
     by_source = within.split([len(own.z) for own in training])
@@ -51,6 +52,17 @@ def summarise(training: Sequence[Block], validation: Sequence[Block]) -> Summary
             error = share[logits.argmax(dim=1) != y].sum()
             separation = max(0.0, float(1 - error / (1 - frequencies.max())))
     return Summary(temperature, separation, frequencies, centre, radius or 1.0, class_means, spread, offsets, len(z))
+
+
+def _without_exposed(training: Sequence[Block]) -> list[Block]:
+    """A rare class or source gets no mean, but the mean of all rare ones follows from the centre and the others'."""
+    sizes = [len(own.z) for own in training]
+    is_kept = torch.ones(sum(sizes), dtype=torch.bool)
+    for groups in (torch.repeat_interleave(torch.tensor(sizes)), torch.cat([own.labels for own in training])):
+        is_rare = is_kept & (groups.bincount(is_kept.float())[groups] < FEWEST_IN_MEAN)
+        if is_rare.sum() < FEWEST_IN_MEAN:
+            is_kept &= ~is_rare
+    return [own.where(kept) for own, kept in zip(training, is_kept.split(sizes), strict=True)]
 
 
 def _likeliest_temperature(logits: Tensor, labels: Tensor, share: Tensor) -> float:
