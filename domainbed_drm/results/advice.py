@@ -103,7 +103,8 @@ def advice(dataset: str, evidence: Evidence, fit_commands: Mapping[str, str]) ->
     if adapted := evidence.with_variant(ADAPTER):
         best = max(adapted, key=lambda method: method.mean)
         (plain,) = [method for method in evidence.with_variant("") if method.algorithm == best.algorithm]
-        paragraphs.append(f"Adapting to a new domain's inputs, with no labels: {best.against(plain)}")
+        gain, opening = best.against(plain), "Adapting to a new domain's inputs, with no labels:"
+        paragraphs.append(f"{opening} {paragraphs.pop() if paragraphs[-1].startswith(gain) else gain}")  # only once
     can_adapt, instead = any(method.algorithm == chosen.algorithm for method in adapted), None
     for count in LABEL_COUNTS if adapted else ():
         labelled = evidence.with_variant(f"{ADAPTER}@{count}")

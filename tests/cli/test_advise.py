@@ -71,6 +71,12 @@ def test_the_simpler_method_is_named_unless_the_best_leads_across_domains(gains,
     assert ("so the simpler method is named" in text_for(*methods)) == (chosen == "simple")
 
 
+def test_a_narrow_gain_by_adapting_is_told_once():
+    text = text_for(method("A", 70, 70, 70, 70), method("A+target_head", 75, 67, 72, 69))
+    assert text.count("A+target_head is") == 1 and "with no labels: A+target_head is" in text
+    assert "so the simpler method is named" in text
+
+
 def test_the_uncertainty_is_across_domains():
     text = text_for(method("A", 60, 70, 80, 90), method("B", 50, 50, 50, 50))
     assert "averages 75.0 over 4 held-out domains, from 60.0 on a to 90.0 on d" in text and "a 60% chance" in text
