@@ -1,6 +1,7 @@
 """The Python interface. Nothing here prompts or exits; bad input raises InputError."""
 
 import os
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -96,7 +97,11 @@ def fit_model(**options: Any) -> "Model":
         tempfile.TemporaryDirectory() as folder,
         _data_stored(options, folder) as stored,
     ):
-        return load_model(fit(_with_names(options | stored)))
+        try:
+            return load_model(fit(_with_names(options | stored)))
+        except InputError as error:  # the caller gave a DataFrame, and knows of no such file
+            error.args = (re.sub(rf"^in {re.escape(folder)}\S*, ", "", str(error)),)
+            raise
 
 
 def load_results(*inputs: str | os.PathLike[str], include_incomplete: bool = False) -> Results:

@@ -155,9 +155,7 @@ class DomainClassifier(ClassifierMixin, BaseEstimator):
             domains = pd.Series(np.random.RandomState(seed).permutation(len(rows)) % 2, rows.index)
         # The table's reader would ask whether a class such as -1 or NA marks a gap, so it gets plain names.
         table = rows.assign(**{_LABEL: [f"class{code:04}" for code in codes], _DOMAIN: domains})
-        # No domain is held out, so a subject may be in several. Its rows still stay on one side of the cut.
-        options["dataset_options"] = {"duplicates": "keep", **(self.dataset_options or {})}
-        options["dataset_options"] |= {"label": _LABEL, "domain": _DOMAIN}
+        options["dataset_options"] = _table_options(self.dataset_options or {}, rows.columns)
         options["hparams"] = _without_other_selectors(self.algorithm, self.hparams or {})
         with _one_at_a_time, tempfile.TemporaryDirectory() as folder:
             options |= {"output": Path(folder, "model.pkl"), "cache_dir": folder, "seed": seed, "trial_seed": seed}
@@ -166,6 +164,14 @@ class DomainClassifier(ClassifierMixin, BaseEstimator):
             except Unfinished as error:
                 # A search would take Ctrl-C for one failed fit, and go on.
                 raise error.__cause__ or KeyboardInterrupt from None
+
+
+def _table_options(given: Mapping[str, Any], columns: pd.Index) -> dict[str, Any]:
+    """A value that marks a gap in X, such as 0 or 9999, may also be a domain's name."""
+    missing = {} if given.get("missing") is None else given["missing"]
+    by_column = missing if isinstance(missing, Mapping) else dict.fromkeys(columns, missing)
+    # No domain is held out, so a subject may be in several. Its rows still stay on one side of the cut.
+    return {"duplicates": "keep", **given, "label": _LABEL, "domain": _DOMAIN, "missing": {_DOMAIN: [], **by_column}}
 
 
 def _classes_of(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -240,7 +240,7 @@ def traced(model: Trainable, predict: Callable[[Tensor], Tensor], x: Tensor) -> 
 def last_linear(head: nn.Module) -> nn.Linear:
     *_, last = head.modules()
     if not isinstance(last, nn.Linear):
-        raise InputError(f"the head ends in a {type(last).__name__}, and not in a linear layer")
+        raise InputError(f"this needs a model whose last layer is linear, and here that is a {type(last).__name__}")
     return last
 
 

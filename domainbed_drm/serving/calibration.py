@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from domainbed_drm.adapters.heads.readout import has_heads
+from domainbed_drm.adapters.heads.summary import TEMPERATURES
 from domainbed_drm.algorithms.base import Trainable, as_class_logits
-
-_TEMPERATURES = (0.01, 100.0)
 
 
 class Calibration(NamedTuple):
@@ -73,7 +72,7 @@ def _improved(start: np.ndarray, scores: np.ndarray, labels: np.ndarray, with_bi
         slopes = np.append((errors * scores).sum(), errors.sum(axis=0) + biases)
         return biases @ biases / 2 - (wanted * logs).sum(), slopes
 
-    bounds = [_TEMPERATURES, *[(None, None) if with_biases else (0, 0)] * classes]
+    bounds = [TEMPERATURES, *[(None, None) if with_biases else (0, 0)] * classes]
     best = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds)
     # Chance alone gains a half for each free number, so on few samples a calibrated model mostly stays as it is.
     gain, by_chance = loss(start)[0] - best.fun, (classes if with_biases else 1) / 2

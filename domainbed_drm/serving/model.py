@@ -240,10 +240,10 @@ class Model(nn.Module):
         for x in self._batches(reader, samples, "Classifying"):
             with evaluating(self):
                 logits, weights = self._with_weights(x)
-            probabilities = as_class_logits(logits[None], len(x))[0].softmax(dim=1)
+            probabilities = as_class_logits(logits[None], len(x))[0].cpu().double().softmax(dim=1)
             if probabilities.isnan().any():
                 raise InputError("the model's logits aren't finite for some of these inputs; did its training diverge?")
-            yield probabilities.cpu().double(), weights.T.cpu().double()
+            yield probabilities, weights.T.cpu().double()
 
 
 def _prepared_batches(reader: RawInputs, batches: Any) -> Iterator[Tensor]:

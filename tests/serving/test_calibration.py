@@ -79,7 +79,14 @@ def test_refit_learns_from_all_rows_and_keeps_what_validation_found():
     assert log_loss(new.label, again.predict_proba(new)) < log_loss(new.label, raw / raw.sum(1, keepdim=True)) - 0.01
 
 
-def test_a_refitted_mixture_keeps_its_step_and_overlap_and_adapts(refused):
+def test_refit_shows_no_score_on_samples_that_it_has_trained_on(cli):
+    rare(0, 200).to_csv("rows.csv", index=False)
+    flags = ["--dataset", "table:rows.csv", "--algorithm", "LogisticRegression", "--refit", "--output", "m.pkl"]
+    first, again = cli("fit", *flags).err.split("again, on all samples")
+    assert "validation nll" in first and "validation" not in again
+
+
+def test_a_refitted_mixture_keeps_its_step_and_separation_and_adapts(refused):
     frame = rare(0, 600)
     frame["x1"] += 3 * frame.domain
     frame["label"] = (frame.x0 * (frame.domain - 0.9) > 0) * 1
@@ -88,7 +95,8 @@ def test_a_refitted_mixture_keeps_its_step_and_overlap_and_adapts(refused):
     model = dg.fit_model(**options, refit=True, output="b.pkl")
     first, again = read_model_file("a.pkl"), read_model_file("b.pkl")
     assert first["step"] == again["step"] and first["head_checksum"] != again["head_checksum"]
-    assert all(first["source_summary"][name] == again["source_summary"][name] for name in ("temperature", "overlap"))
+    for name in ("temperature", "separation"):
+        assert first["source_summary"][name] == again["source_summary"][name]
     assert model.adapt(frame[frame.domain == 0], "mix").weights.argmax() == 0
     assert "swad" in refused("fit", "--dataset", "Debug28", "--hooks", "swad", "--refit", "--output", "c.pkl")
 

@@ -88,10 +88,20 @@ def test_a_negative_domain_is_a_target_whose_labels_are_never_read():
         clone(LINEAR).fit(x, y, sample_domain=np.where(domains == 1, -1, domains))
 
 
+def test_what_marks_a_gap_in_x_may_name_a_domain():
+    x, y, domains = sample()
+    x[:9, 1], domains = -9999, np.array([0, 1, 9999])[domains]
+    with pytest.raises(ValueError, match=r"^-9999 in the column"):  # and not in a temporary file
+        clone(LINEAR).fit(x, y, sample_domain=domains)
+    clf = clone(LINEAR).set_params(dataset_options={"missing": [0, -9999]}).fit(x, y, sample_domain=domains)
+    assert clf.model_.sources == ["0", "1", "9999"] and len(clf.model_.preparation()["flagged"]) == 1
+
+
 def test_many_classes_keep_their_order_and_type_without_any_domain():
     y = np.arange(360) % 12 - 1
     x = np.eye(12)[y] + 0.1 * np.random.RandomState(0).randn(360, 12)
     clf = clone(LINEAR).fit(x, y)
     assert (clf.classes_[clf.predict_proba(x).argmax(axis=1)] == y).all()
+    assert np.abs(clf.predict_proba(x).sum(axis=1) - 1).max() < 1e-12  # or log_loss would warn
     clf.model_.save("m.pkl")
     assert dg.load_model("m.pkl").classify(x)["class"].tolist() == y.tolist()

@@ -157,8 +157,12 @@ def _trained(spec: RunSpec, output: Path) -> RunSpec:
     identity = [run_id(spec.args()), spec.selection, copy_on_disk(spec), parts_of(plugin_digests(spec))]
     name = digest_of([*identity, spec.trains_on_all])[:12]
     spec = replace(spec, output_dir=str(output.with_name(f".{output.name}.{name}")))
-    interval = spec.info.checkpoint_freq // max(1, spec.checkpoint_freq)
-    train_here(spec, lambda text: say(text) if text else None, _every(interval))
+    if spec.trains_on_all:  # its validation scores would flatter it, so they aren't shown
+        say(f"Training {spec.algorithm} again, on all samples.")
+        train_here(spec, lambda text: None, lambda line: say(line.partition("  validation")[0]))
+    else:
+        interval = spec.info.checkpoint_freq // max(1, spec.checkpoint_freq)
+        train_here(spec, lambda text: say(text) if text else None, _every(interval))
     return spec
 
 
