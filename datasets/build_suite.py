@@ -255,8 +255,7 @@ def vowels(find: Find, file: Path) -> None:
 def sentences(find: Find, file: Path) -> None:
     folder, found = find("ml.net.playground") / "sentiment labelled sentences", []
     for site in ("amazon_cells", "imdb", "yelp"):
-        parts = (line.rpartition("\t") for line in lines(folder / f"{site}_labelled.txt"))
-        found += [(text, label, site) for text, _, label in parts if label.strip().isdigit()]  # one has a header
+        found += [(*line.rsplit(maxsplit=1), site) for line in lines(folder / f"{site}_labelled.txt")]
     rows = pd.DataFrame(found, columns=["text", "label", "domain"]).astype({"label": int})
     distinct_texts(rows).to_parquet(file, index=False)
 
