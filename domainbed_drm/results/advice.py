@@ -120,7 +120,7 @@ def advice(dataset: str, evidence: Evidence, fit_commands: Mapping[str, str]) ->
     if instead:
         why = "" if can_adapt else f"{chosen.algorithm} has no linear head, so it can't use labels. "
         paragraphs += [f"{why}If you can label some of a new domain, train {instead}:", f"    {fit_commands[instead]}"]
-    when = "For each new domain" if chosen.variant else "To use labels"
+    when = "For each new domain" if chosen.variant else "To adapt to a new domain"
     if can_adapt or instead:
         paragraphs.append(f"{when}, give predict the flags --adapt_to FILE --variant {ADAPTER}.")
     paragraphs += [f"This trains {chosen.algorithm} on all your domains:", f"    {fit_commands[chosen.algorithm]}"]

@@ -17,7 +17,7 @@ ROUNDS = 10
 MEAN_PRIOR, CLASS_PRIOR = 5, 10  # κ, and ν for each class, both as a number of samples
 MOST_TRUST = 4.0
 CHANCE = 2.0  # a shift must be this many times what chance gives
-WIDEST_REACH = 3.0  # s
+WIDEST_REACH, NARROWING = 3.0, 20.0  # s at a separation of 1, and how many times less it is at 0
 SCALE_DEVIATION = 0.5  # of α
 
 FITTED_SAMPLES, FITTED_PER_CLASS = 8192, 64  # more would cost time, and change little
@@ -68,7 +68,7 @@ def target_head(sources: Summary, target: Block) -> Head:
     shift = shift_of(sources, target)
     head = _in_own_space(Head.of_sources(sources), target.z, target.z.mean(dim=0) - shift.class_mix / 2)
     if len((labelled := target.labelled()).z):
-        head = _with_labels(head, labelled, reach=WIDEST_REACH ** (2 * sources.separation - 1))
+        head = _with_labels(head, labelled, reach=WIDEST_REACH / NARROWING ** (1 - sources.separation))
     if trust := trust_in_clusters(sources, shift):
         head = _as_sure_as(head, _following_clusters(head, target, sources.frequencies, trust), target)
     return head
