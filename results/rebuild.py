@@ -33,6 +33,7 @@ from domainbed_drm.results.selection.grouping import group_runs
 from domainbed_drm.results.selection.request import Request
 from domainbed_drm.results.selection.rows import Row, rename, rows_of
 from domainbed_drm.results.tables import build_table, check_row_names
+from domainbed_drm.results.tables.base import Table
 
 HERE = Path(__file__).parent
 READMES = (HERE.parent / "README.md", HERE / "README.md")
@@ -59,8 +60,12 @@ FILES = {
 }
 
 
-@cache
 def experiments_in(pack: Path, metric: str = "accuracy") -> list[Experiment]:
+    return _loaded(pack, metric)
+
+
+@cache
+def _loaded(pack: Path, metric: str) -> list[Experiment]:
     return group_runs(*load_runs([pack], details=True, metric=metric), include_incomplete=False)
 
 
@@ -90,15 +95,23 @@ def with_fresh_tables(text: str) -> str:
     return _SHOWN_TABLE.sub(fresh, text)
 
 
-def shown_table(
-    name: str,
-    pack: Path,
-    metric: str = "accuracy",
-    datasets: Sequence[str] = (),
-    columns: Sequence[str] = (),
-    **asked: Any,
-) -> str:
-    """In Markdown, with only these datasets and columns. `asked` has fields of a Request, such as rows."""
+def shown_table(name: str, pack: Path, columns: Sequence[str] = (), beside: Sequence[str] = (), **asked: Any) -> str:
+    """In Markdown, with only these columns, and then the datasets' columns of the packs `beside`."""
+    table = _table_of(name, pack, **asked)
+    if columns:
+        places = [0, *map(table.headers.index, columns)]
+        table.headers, table.rows = [table.headers[0], *columns], [[row[p] for p in places] for row in table.rows]
+    for other in beside:
+        further = _table_of(name, pack.with_stem(other), **asked)
+        own = slice(1, 1 + len(by_dataset(experiments_in(pack.with_stem(other)))))
+        entries = {row[0]: row[own] for row in further.rows}
+        table.headers = [*table.headers, *further.headers[own]]
+        table.rows = [[*row, *entries[row[0]]] for row in table.rows]
+    return as_markdown([table]).split("\n\n")[1]
+
+
+def _table_of(name: str, pack: Path, metric: str = "accuracy", datasets: Sequence[str] = (), **asked: Any) -> Table:
+    """`asked` has fields of a Request, such as rows."""
     experiments = [e for e in experiments_in(pack, metric) if not datasets or e.dataset in datasets]
     if absent := set(datasets) - {e.dataset for e in experiments}:
         raise InputError(f"{pack} has no runs on {', '.join(sorted(absent))}")
@@ -106,12 +119,8 @@ def shown_table(
     rename(experiments, request.renamed)
     built = build_table(name, experiments, request)
     check_row_names(experiments, request, [built])
-    table = replace(built.tables[0], notes=[])
-    if columns:
-        places = [0, *map(table.headers.index, columns)]
-        table.headers, table.rows = [table.headers[0], *columns], [[row[p] for p in places] for row in table.rows]
     rename(experiments, {})  # they are cached
-    return as_markdown([table]).split("\n\n")[1]
+    return replace(built.tables[0], notes=[])
 
 
 def is_slim(experiments: Sequence[Experiment]) -> bool:

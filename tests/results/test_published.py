@@ -8,7 +8,6 @@ import runpy
 import tomllib
 from dataclasses import replace
 from itertools import product
-from operator import attrgetter
 from statistics import fmean
 
 import numpy as np
@@ -17,7 +16,6 @@ import pytest
 from domainbed_drm.results.reading.run_scores import IN, OUT
 from domainbed_drm.results.rendering.formats import as_csv
 from domainbed_drm.results.selection.cells import row_of, signed
-from domainbed_drm.results.selection.mixtures import fitted_mixture
 from domainbed_drm.results.selection.rows import rows_of
 from domainbed_drm.results.tables import TABLES
 from helpers import ROOT
@@ -25,6 +23,7 @@ from helpers import ROOT
 RESULTS = ROOT / "results"
 STORED = ROOT / "tests/stored/1"
 FIRST = ("colored_mnist_cnn_drm", "colored_mnist_mlp", "pacs_frozen")  # packed by the first release
+SLIM = ("suite", "unseen", "head_colored_mnist", "activities")  # only tables give their intervals
 INTERVAL = r"[+-]\d+\.\d+ \[[+-]\d+\.\d+, [+-]\d+\.\d+\]"
 
 
@@ -40,6 +39,7 @@ def built(rebuild):
     return {
         pack.stem: dict(rebuild["tables"](rebuild["experiments_in"](pack), files if pack.stem in FIRST else files[:1]))
         for pack in RESULTS.glob("*.pack")
+        if pack.stem not in SLIM
     }
 
 
@@ -66,11 +66,11 @@ def unescaped(text):
     return text.replace("−", "-").replace(r"\[", "[").replace(r"\]", "]")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "results/README.md"])
 def test_the_shown_tables_are_those_of_the_packs(rebuild, page):
     text = (ROOT / page).read_text("utf-8")
-    assert rebuild["with_fresh_tables"](text) == text
-    spoilt = text.replace("| ERM ", "| MRE ")
+    spoilt = text.replace("| ERM", "| MRE")
     assert rebuild["with_fresh_tables"](spoilt) == text != spoilt
 
 
@@ -98,7 +98,8 @@ def test_no_table_compares_miro_at_one_lambda():
 
 
 def test_the_packs_are_small():
-    assert 0 < sum(pack.stat().st_size for pack in RESULTS.glob("*.pack")) < 25e6
+    assert 0 < sum(file.stat().st_size for file in (*RESULTS.glob("*.pack"), *RESULTS.glob("figures/*"))) < 20e6
+    assert len(re.findall(r"\S*\w\S*", re.sub("<!--.*?-->", "", prose("results/README.md")))) <= 3000
 
 
 def intervals_in(tables):
@@ -114,24 +115,41 @@ def intervals_in(tables):
 
 def test_each_interval_is_in_a_table_of_a_pack_that_its_section_names(built):
     measured = {pack: intervals_in(tables) for pack, tables in built.items()}
-    for chapter in unescaped((RESULTS / "README.md").read_text("utf-8")).split("\n## "):
+    text = re.sub(r"-->\n.*?<!-- end -->", "", (RESULTS / "README.md").read_text("utf-8"), flags=re.S)
+    for chapter in unescaped(text).split("\n## "):
         opening, *sections = chapter.split("\n### ")
         for section in (opening, *sections):
             packs = measured.keys() & re.findall(r"(?:`|<!-- \w+ of )(\w+)", opening + section)
             unfounded = set(re.findall(INTERVAL, section)).difference(*(measured[pack] for pack in packs))
             assert not unfounded, section.splitlines()[0]
-    repeated = set(re.findall(INTERVAL, prose("README.md")))
-    assert repeated and repeated <= set(re.findall(INTERVAL, prose("results/README.md")))
 
 
+@pytest.mark.slow
 def test_the_list_of_packs_gives_their_sizes(rebuild):
-    listed = re.findall(r"\| `(\w+)` \|[^|]+\| ([\d,]+) \| (\d+) \| (\d+) \|", prose("results/README.md"))
+    rows = re.findall(r"\| `(\w+)` \|[^|]+\| ([\d, ]+) \| (\d+) \| (\d+) \|", prose("results/README.md"))
+    listed = {(pack, own, draws, trials) for pack, steps, draws, trials in rows for own in steps.split(", ")}
     found = set()
     for pack in RESULTS.glob("*.pack"):
         for own in rebuild["experiments_in"](pack):
             if steps := own.setting.get("steps"):  # an algorithm that fits once has none
                 found.add((pack.stem, f"{steps:,}", str(len(own.draws)), str(len(own.trials))))
-    assert set(listed) == found
+    assert listed == found
+
+
+@pytest.mark.slow
+def test_the_account_of_the_suite_is_that_of_its_pack(rebuild):
+    report = TABLES["gains"](rebuild["experiments_in"](RESULTS / "suite.pack"), rebuild["Request"](["training_domain"]))
+    table = report.tables[0]
+    gains = {
+        row[0].removesuffix(" *"): {
+            name: cell.mean for name, cell in zip(table.headers[1:14], row[1:14], strict=True) if cell
+        }
+        for row in table.rows[1:]
+    }
+    assert fmean(gains["ERM+target_head"].values()) >= fmean(gains["DRM_Residual+target_head"].values())
+    assert [name for name, gain in gains["DRM_Residual (mix)"].items() if gain < -1] == ["defects", "hate", "heart"]
+    ours, *rivals = (gains[f"DRM_Residual+{name}@64"] for name in ("target_head", "labels_only", "refit"))
+    assert len(ours) == 8 and all(gain > rival[name] for name, gain in ours.items() for rival in rivals)
 
 
 def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row, means):
@@ -144,39 +162,28 @@ def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row, me
     ratio = re.search(r"^\| DRM +\|[^|]+\| +([\d.]+)", costs["complexity.md"], re.M)[1]
     assert f"DRM has {ratio} times ERM's parameters" in text
 
-    run = row("colored_mnist_cnn_drm", "DRM").by_domain[0][0].run
-    pem, nnm = (100 * run.scores[run.variants.index(variant), 1:, 0, IN] for variant in ("pem-batch", "nnm-batch"))
-    assert "was {:.0f}, {:.0f}, {:.0f}, {:.0f} and {:.0f}, while".format(*pem) in text
-    assert f"stayed between {min(nnm):.0f} and {max(nnm):.0f}" in text
+    cnn = [
+        means("colored_mnist_cnn_drm", "DRM", variant, rule)[-1]
+        for rule in ("training_domain", "oracle")
+        for variant in ("pem-sample", "pem-batch")
+    ]
+    assert "averages {:.1f} and `pem-batch` {:.1f}, or {:.1f} and {:.1f} under".format(*cnn) in text
+    assert f"nearest, with {means('colored_mnist_cnn_drm', 'DRM', 'nnm-batch', 'oracle')[-1]:.1f} under" in text
 
     mixed, erm = (means("mixture_colored_mnist_cnn", *names)[-1] for names in (["DRM_Residual", "mix"], ["ERM"]))
-    assert mixed - erm > 30 and "The gain held with [the paper's CNN]" in prose("README.md")
+    assert f"`mix` averages {mixed:.1f} and ERM {erm:.1f}" in text
+    head, mixed = (means("head_colored_mnist", "DRM_Residual", name)[-1] for name in ("target_head", "mix"))
+    assert f"it averages {head:.1f}, and `mix` {mixed:.1f}" in text
+    assert f"ERM scores {means('pacs_resnet18', 'ERM')[-1]:.1f} and {means('pacs_dinov2', 'ERM')[-1]:.1f} on" in text
+    assert f"ERM averages {means('mixture_pacs_finetuned', 'ERM')[-1]:.1f}, far" in text
 
-    hospitals = row("heart", "DRM_Residual", "mix")
-    assert max(fitted_mixture(hospitals, hospital).r2.mean for hospital in range(4)) < 0.5
-
-    separate = row("mixture_colored_mnist", "DRM", "mix").by_domain[2].values()
-    weights = sorted(model.run.details.diagnostics["mix_weight0"][model.step, 2, IN] for model in separate)
-    assert "gave +90% the weights {:.1f}, {:.1f} and {:+.1f}".format(*weights) in text
+    separate = [model.test for model in row("mixture_colored_mnist", "DRM", "mix").by_domain[2].values()]
+    assert min(separate) < 0.5 < max(separate)
 
 
 @pytest.mark.parametrize(("pack", "tuned_elsewhere"), [("pacs_dinov2", 91.8), ("pacs_resnet18", 66.8)])
 def test_erm_on_frozen_features_is_within_a_point_of_a_logistic_regression(means, pack, tuned_elsewhere):
     assert means(pack, "ERM")[-1] > max(means(pack, "LogisticRegression")[-1], tuned_elsewhere) - 1
-
-
-def test_the_cost_of_unscaled_features_is_that_of_the_packs(means):
-    assert means("pacs_resnet18", "ERM")[-1] - means("mixture_pacs", "ERM")[-1] == pytest.approx(1.5, abs=0.2)
-
-
-def test_the_opening_is_that_of_the_packs(means):
-    def gain_over_erm(pack):
-        return means(pack, "DRM_Residual", "mix")[-1] - means(pack, "ERM")[-1]
-
-    assert abs(means("mixture_colored_mnist", "DRM_Residual", "mix")[-1] - fmean([90, 80, 90])) < 1
-    for pack in ("mixture_pacs", "mixture_rotated_mnist"):
-        assert abs(gain_over_erm(pack)) < 1
-    assert -2 < gain_over_erm("mixture_pacs_finetuned") < 0
 
 
 def test_the_account_of_the_cnns_selection_is_that_of_its_pack(row):
@@ -187,44 +194,9 @@ def test_the_account_of_the_cnns_selection_is_that_of_its_pack(row):
     assert behind < 0.001 and f"an early checkpoint that scores {by_step[200]:.0f} " in prose("results/README.md")
 
 
-def test_the_accounts_of_rotated_mnist_and_pacs_are_those_of_their_packs(row):
-    for inner in row("mixture_rotated_mnist", "ERM").by_domain[1:5]:
-        assert abs(fmean(model.on_sources(OUT) - model.test for model in inner.values())) < 0.01
+def test_fine_tuned_drm_is_below_erm_on_every_style_in_each_trial(row):
+    def by_style_and_trial(*names):
+        return np.array([[style[t].test for t in (0, 1)] for style in row("mixture_pacs_finetuned", *names).by_domain])
 
-    rotated, pacs = (row(pack, "DRM_Residual", "mix") for pack in ("mixture_rotated_mnist", "mixture_pacs"))
-    assert min(fitted_mixture(rotated, outer).r2.mean for outer in (0, 5)) > 0.8
-    assert max(fitted_mixture(pacs, style).r2.mean for style in range(4)) < 0.5
-
-
-def test_the_account_of_fine_tuning_is_that_of_its_pack(row, means):
-    pack = "mixture_pacs_finetuned"
-    erm, mixed, pooled = row(pack, "ERM"), row(pack, "DRM_Residual", "mix"), row(pack, "DRM_Residual", "uniform")
-
-    def by_style_and_trial(shown, read):
-        return np.array([[read(style[trial]) for trial in (0, 1)] for style in shown.by_domain])
-
-    accuracy = attrgetter("test")
     for variant in ("pem-sample", "pem-batch"):
-        assert (by_style_and_trial(row(pack, "DRM", variant), accuracy) < by_style_and_trial(erm, accuracy)).all()
-    assert abs(means(pack, "DRM_Residual", "sma")[-1] - means(pack, "ERM", "sma")[-1]) < 0.5
-    assert max(fitted_mixture(mixed, style).r2.mean for style in range(4)) < 0.25
-
-    steps = np.array([by_style_and_trial(shown, lambda m: m.run.steps[m.step]) for shown in (erm, pooled, mixed)])
-    assert steps[:, 3, 0].tolist() == [150, 150, 300]
-    assert (steps == 300).mean() > 0.9
-
-
-def test_the_table_of_the_cnn_is_that_of_its_pack(built):
-    rows = re.findall(r"^\| `(\S+-(?:sample|batch))` \|(.*)\|$", (RESULTS / "README.md").read_text("utf-8"), re.M)
-    assert len(rows) == 6
-    for variant, cells in rows:
-        lines = re.findall(rf"^\| {variant}(?: \\\*)? +\|(.*)", built["colored_mnist_cnn_drm"]["selectors.md"], re.M)
-        means = [cell.split()[0].strip("*") for line in lines for cell in line.split("|")[:4]]
-        assert [cell.strip() for cell in cells.split("|")] == means
-
-
-def test_the_headline_is_that_of_its_table():
-    text = (ROOT / "README.md").read_text("utf-8")
-    averages = dict(re.findall(r"^\| (\S+(?: \(\S+\))?).*?([\d.]+)\W*$", text, re.M))
-    claimed = re.search(r"`mix` averages ([\d.]+)%.*?averages ([\d.]+)%", text, re.S).groups()
-    assert claimed == (averages["DRM_Residual (mix)"], averages["ERM"])
+        assert (by_style_and_trial("DRM", variant) < by_style_and_trial("ERM")).all()
