@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from helpers import ROOT, make_images
@@ -17,6 +18,9 @@ def test_a_recipe_states_its_number_of_jobs(cli, recipe):
     Path("datasets/suite").mkdir()
     for name in ("activities", "activity_windows"):
         np.savez(f"datasets/suite/{name}", x=np.arange(300)[:, None], y=np.arange(300) % 2, domain=np.arange(300) // 10)
+    rows = pd.DataFrame({"label": np.arange(40) % 2, "domain": np.arange(40) // 10})
+    rows.assign(F1=range(40), speaker=np.arange(40) // 2).to_parquet("datasets/suite/vowels.parquet")
+    rows[:30].assign(text=[f"sentence number {n}" for n in range(30)]).to_parquet("datasets/suite/sentences.parquet")
     stated = re.search(r"([\d,]+) jobs", recipe.read_text())[1]
     assert len(cli("sweep", "launch", "--recipe", recipe, "--dry_run").out.splitlines()) == int(stated.replace(",", ""))
     assert f"`{recipe.name}`" in (ROOT / "docs/sweeps.md").read_text()
