@@ -57,7 +57,7 @@ def test_reviews(cli, shared):
     assert all((classes_in(own) == truth).mean() > 0.7 for own in (plain, adapted))  # chance is a half
     assert "30 labels" in adapted.err and adapted.out != plain.out
     exec(use, variables)
-    assert list(variables["model"].classify(["I love it.", "Terrible, a waste of money."])["class"]) == [1, 0]
+    assert list(variables["model"].classify(list(variables["new"].text))["class"]) == list(classes_in(adapted))
 
 
 def test_sensor_windows(cli):

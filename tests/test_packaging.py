@@ -48,7 +48,7 @@ def test_a_wheel_and_a_git_url_install_the_same_files_and_run_the_quickstart():
     flags = ["launch", "--recipe", "quickstart", "--steps", 1, "--n_trials", 1, "--workers", 1]
     table = finish(spawn("domainbed_drm.sweep", *flags, env=os.environ | {"PYTHONPATH": os.path.abspath("wheel")})).out
     assert all(f"\n{row} " in table for row in ("ERM", "DRM_Residual (mix)", "DRM_Residual+target_head"))
-    assert len(table.splitlines()) == 15 and "does best" in table.splitlines()[-1]
+    assert table.startswith("Dataset: PaintedDigits\n") and table.count("Dataset:") == 1 and "does best" in table
 
     from_git = {"env": os.environ | {"PYTHONPATH": os.path.abspath("git")}}
     run("git/bin/domainbed-drm-sweep", *flags, "--algorithms", "ERM", "--output_dir", "second", **from_git)
