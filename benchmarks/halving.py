@@ -96,8 +96,8 @@ def replay() -> None:
     rows = []
     for pack in sorted(PACKS.glob("*.pack")):
         for experiment in group_runs(*load_runs([pack]), include_incomplete=False):
-            is_slim = any(run.slim for run in experiment.runs.values())
-            if len(experiment.draws) > 1 and experiment.algorithm in ALGORITHMS and not is_slim:
+            can_replay = "steps" in experiment.setting and not any(run.slim for run in experiment.runs.values())
+            if len(experiment.draws) > 1 and experiment.algorithm in ALGORITHMS and can_replay:
                 rows.append([f"`{pack.stem}`", experiment.algorithm, *replayed(experiment)])
     print(tabulate(rows, ["Pack", "Algorithm", "Fewer steps", "Change in Avg"], "github", disable_numparse=True))
 

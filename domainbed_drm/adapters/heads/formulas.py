@@ -20,7 +20,7 @@ CHANCE = 2.0  # a shift must be this many times what chance gives
 WIDEST_REACH, NARROWING = 3.0, 20.0  # s at a separation of 1, and how many times less it is at 0
 SCALE_DEVIATION = 0.5  # of α
 
-FITTED_SAMPLES, FITTED_PER_CLASS = 8192, 64  # more would cost time, and change little
+FITTED_SAMPLES, FITTED_PER_CLASS = 8192, 32  # more would cost time, and change little
 
 
 class Head(NamedTuple):
@@ -98,7 +98,8 @@ def trust_in_clusters(sources: Summary, shift: Shift) -> float:
 
 def _in_own_space(head: Head, z: Tensor, centre: Tensor) -> Head:
     """Step 2. Whitening lets weak directions count, and adding the mean variance keeps mere noise from counting."""
-    variances, axes = torch.linalg.eigh(((z - centre).T @ (z - centre)).double() / len(z))
+    x = z - centre
+    variances, axes = torch.linalg.eigh((x.T @ x).double() / len(z))
     scales = (variances + variances.mean()).clamp_min(torch.finfo().tiny).rsqrt()
     kept = min(len(axes), max(AXES, AXES_PER_CLASS * len(head.bias)))
     whitening = (axes * scales)[:, -kept:].float().contiguous()
