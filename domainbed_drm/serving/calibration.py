@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from domainbed_drm.adapters.heads.readout import has_heads
-from domainbed_drm.adapters.heads.summary import TEMPERATURES
+from domainbed_drm.adapters.heads.summary import TEMPERATURES, wanted_probabilities
 from domainbed_drm.algorithms.base import Trainable, as_class_logits
 
 
@@ -46,23 +46,20 @@ class Calibration(NamedTuple):
 def fitted_calibration(logits: Tensor, labels: Tensor, known_shift: Tensor) -> Calibration:
     """First the temperature, and then a bias for each class with it: many classes' noise mustn't drown one number."""
     is_finite = logits.isfinite().all(dim=1)
-    scores, y = (logits + known_shift)[is_finite].double().numpy(), labels[is_finite].numpy()
-    classes = scores.shape[1]
-    values = np.append(1.0, np.zeros(classes))
+    scores, y = (logits + known_shift)[is_finite].double(), labels[is_finite].long()
+    wanted = wanted_probabilities(scores, y).numpy()
+    values = np.append(1.0, np.zeros(scores.shape[1]))
     for with_biases in (False, True) if len(y) else ():
-        values = _improved(values, scores, y, with_biases)
+        values = _improved(values, scores.numpy(), wanted, with_biases)
     return Calibration(float(values[0]), known_shift + torch.from_numpy(values[1:] / values[0]).float())
 
 
-def _improved(start: np.ndarray, scores: np.ndarray, labels: np.ndarray, with_biases: bool) -> np.ndarray:
+def _improved(start: np.ndarray, scores: np.ndarray, wanted: np.ndarray, with_biases: bool) -> np.ndarray:
     """The temperature and then the biases, moved towards the likeliest as far as the gain is beyond chance."""
     from scipy.optimize import minimize
     from scipy.special import log_softmax
 
-    samples, classes = scores.shape
-    # Without an error the likelihood rises for ever, so the labels then get the doubt of Laplace's rule.
-    doubt = 1 / (samples + 2) if (scores.argmax(axis=1) == labels).all() else 0
-    wanted = (1 - doubt) * (labels[:, None] == np.arange(classes)) + doubt / classes
+    classes = scores.shape[1]
 
     def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
         """With a standard normal prior on the biases, since validation may lack a class."""

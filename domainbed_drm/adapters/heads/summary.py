@@ -65,11 +65,15 @@ def _without_exposed(training: Sequence[Block]) -> list[Block]:
     return [own.where(kept) for own, kept in zip(training, is_kept.split(sizes), strict=True)]
 
 
+def wanted_probabilities(logits: Tensor, labels: Tensor) -> Tensor:
+    """What a temperature is fitted to. Without an error the likelihood rises for ever, so Laplace's rule adds doubt."""
+    samples, classes = logits.shape
+    doubt = 1 / (samples + 2) if (logits.argmax(dim=1) == labels).all() else 0
+    return (1 - doubt) * F.one_hot(labels, classes).double() + doubt / classes
+
+
 def _likeliest_temperature(logits: Tensor, labels: Tensor, share: Tensor) -> float:
-    # Without an error the likelihood rises for ever, so the labels then get the doubt of Laplace's rule.
-    doubt = 1 / (len(labels) + 2) if (logits.argmax(dim=1) == labels).all() else 0
-    logits = logits.double()
-    wanted = (1 - doubt) * F.one_hot(labels, logits.shape[1]).double() + doubt / logits.shape[1]
+    logits, wanted = logits.double(), wanted_probabilities(logits, labels)
 
     def slope(temperature: float) -> float:
         return float(share.double() @ (((temperature * logits).softmax(dim=1) - wanted) * logits).sum(dim=1))
