@@ -190,8 +190,6 @@ def main() -> None:
             (folder / name).write_text(text, encoding="utf-8")
         for figure in () if is_slim(experiments) else draw_figures(experiments, USUAL.rules):
             save_figure(figure, folder)
-            if (shown := HERE / "figures" / f"{pack.stem}_{figure.name}.png").exists():
-                shown.write_bytes(figure.image("png"))
         print(f"Rebuilt {folder}", file=sys.stderr)
     if not sys.argv[1:]:
         _, drawing = mixture_study.run(seed=0)
