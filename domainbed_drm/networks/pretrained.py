@@ -13,6 +13,7 @@ from domainbed_drm.core.registry import BACKBONES
 from domainbed_drm.core.spec.input_kinds import IMAGES, InputShape
 from domainbed_drm.networks.backbone import RANDOM_WEIGHTS, Backbone, timm_config
 from domainbed_drm.networks.encoder import Encoder
+from domainbed_drm.networks.folding import can_fold, folded_forward
 from domainbed_drm.networks.hugging_face import HuggingFaceNetwork
 from domainbed_drm.networks.weights import load_trunk, read_trunk
 from domainbed_drm.runtime.randomness import side_stream
@@ -87,7 +88,7 @@ class PretrainedEncoder(Encoder):
     def encode(self, x: Tensor) -> Tensor:
         if self.name not in BACKBONES:  # a plugin's network may call view, which needs the usual order
             x = x.to(memory_format=torch.channels_last)
-        return self.dropout(self.network(x))
+        return self.dropout(folded_forward(self.network, x) if can_fold(self.network, x) else self.network(x))
 
 
 def refuse_partial_patches(model: nn.Module, input_shape: Sequence[int]) -> None:
