@@ -48,6 +48,7 @@ def test_an_exit_with_words_inside_its_script_gives_one_message(monkeypatch, cap
 @needs_clone
 def test_its_collector_prints_our_numbers_for_our_sweep(cli, clone):
     flags = ["--algorithms", "ERM", "DRM", "--n_hparams", 3, "--n_trials", 2, "--steps", 5, "--checkpoint_freq", 2]
+    flags += ["--datasets", "Debug28", "Debug224", "--hparams", '{"backbone": "mlp", "batch_size": 2}']
     ours = cli("sweep", "launch", *TINY, *flags, "--no_single_test_envs").out
     theirs = finish(spawn("domainbed_drm.compat", "collect_results", "--input_dir", "out")).out
 
@@ -58,8 +59,8 @@ def test_its_collector_prints_our_numbers_for_our_sweep(cli, clone):
             if re.match(r"ERM|DRM(?! \((pem-batch|mix))", line)
         ]
 
-    theirs = re.sub(r"-+ Averages.*?(\n\n|\Z)", "", theirs, flags=re.S)  # we print none for one dataset
-    assert numbers(ours) == numbers(theirs) and len(numbers(ours)) == 6
+    # Under each of three rules, two algorithms in each dataset's table and in that of the averages.
+    assert numbers(ours) == numbers(theirs) and len(numbers(ours)) == 18
 
 
 @needs_clone
