@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -58,14 +59,14 @@ def test_every_algorithm_gives_the_ids_and_numbers_of_the_first_release(cli, hel
             added |= {"drm_selectors": []} if then["variants"] else {}
             assert now["hparams"] == then["hparams"] | added
             assert now["variants"].keys() >= then["variants"].keys()
-            if then["args"]["algorithm"] == "MMD" and then["step"] > 0:
-                continue  # its training magnifies rounding, so the release itself differs by 2 points between CPUs
-            # They were equal to the last digit where they were made. Another CPU may turn a sample or a group.
+            # They were equal to the last digit where they were made. Another CPU may turn a sample or a group. MMD's
+            # training magnifies rounding, so that the release itself differs by 2 points between CPUs.
+            tolerance = 0.04 if then["args"]["algorithm"] == "MMD" and then["step"] > 0 else 0.002
             for name, theirs in ({"": then} | then["variants"]).items():
                 ours = now["variants"][name] if name else now
                 numbers = {key: value for key, value in theirs.items() if key.endswith(("_acc", "loss"))}
                 assert {key: ours[key] for key in numbers} == pytest.approx(
-                    numbers, abs=0.002 + 0.06 * ("batch" in name)
+                    numbers, abs=tolerance + 0.06 * ("batch" in name)
                 )
 
 
@@ -93,3 +94,20 @@ def test_a_sweep_and_a_model_of_version_2(cli):
 def test_metrics_and_evaluations_of_version_2():
     table = load_results(ROOT / "tests/stored/2/evaluated.pack").table("benchmark", "training_domain", "macro_f1")
     assert dict(table[["variant", "mean"]].values) == pytest.approx({"": 34.2973, "t3a": 32.6269, "diwa": 33.2572})
+
+
+def test_a_sweep_of_version_3_scores_the_models_that_were_waiting(cli):
+    shutil.copytree(ROOT / "tests/stored/3", ".", dirs_exist_ok=True)
+    cli("sweep", "launch", "--recipe", "recipe.toml", *INLINE)
+    assert "Resuming after 18 steps" in Path("out/d00d72cbd7352802abcc95ca17cffe55/out.txt").read_text()
+    resumed, unbroken = (load_results(path).table("benchmark", "training_domain") for path in ("out", "whole.pack"))
+    assert {"sma", "mix", "target_head@4"} < set(resumed["variant"]) and resumed["mean"].notna().all()
+    pd.testing.assert_frame_equal(resumed, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("file", "expected"), [("fitted.pkl", [0.10308, 0.84132, 0.05561]), ("adapted.pkl", [0.12708, 0.80441, 0.06851])]
+)
+def test_models_of_version_3_predict_as_they_did(file, expected):
+    stored = ROOT / "tests/stored/3"
+    assert load_model(stored / file).predict_proba(stored / "sites.csv")[0] == pytest.approx(expected, abs=2e-5)

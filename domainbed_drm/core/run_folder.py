@@ -134,12 +134,13 @@ class RunFolder:
             )
 
     def progress(self) -> dict[str, Any]:
-        """`steps` done so far, the `seconds` that they took, and a stamp of the file of `records`."""
+        """`steps` done so far, the `seconds` that they took, a stamp of the file of `records`, and perhaps a `pace`."""
         return self._read("progress.json") or {"steps": 0, "seconds": 0.0}
 
-    def write_progress(self, steps: int, seconds: float) -> None:
+    def write_progress(self, steps: int, seconds: float, pace: float | None = None) -> None:
+        """`pace` is the forecast of a step's seconds, with its share of the evaluations."""
         stamp = {"records": self._stamp()} if steps and self.results.exists() else {}
-        self._write("progress.json", {"steps": steps, "seconds": seconds} | stamp)
+        self._write("progress.json", {"steps": steps, "seconds": seconds, "pace": pace} | stamp)
 
     def failure(self) -> str | None:
         """The cause of the last attempt's failure."""

@@ -27,6 +27,12 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def cpu_has_bf16() -> bool:
+    """Without instructions of its own for it, a CPU is slower in bfloat16 than in float32."""
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
 def refuse_mps(device: str | torch.device) -> None:
     if str(device).startswith("mps"):
         raise InputError("Apple's GPU (mps) has no float64, in which losses and entropies are summed; use the CPU")

@@ -31,6 +31,12 @@ def require_gpu(index: int = 0) -> None:
         raise InputError(f"the GPU can't run a kernel ({describe(error)}){_advice_on_build(index)}") from error
 
 
+def probe_gpu() -> bool:
+    """Raise InputError unless the GPU computes. Returns whether it has bf16."""
+    require_gpu()
+    return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def _advice_on_build(index: int) -> str:
     major, minor = torch.cuda.get_device_capability(index)
     built_for = [int(number) for name in torch.cuda.get_arch_list() for number in re.findall(r"^sm_(\d+)", name)]

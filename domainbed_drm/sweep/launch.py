@@ -27,7 +27,7 @@ from domainbed_drm.sweep.preflight import (
     runs_of_other_code,
     warn_of_finished_runs,
 )
-from domainbed_drm.sweep.state.status import states_text
+from domainbed_drm.sweep.state.status import saying_time_left, states_text
 from domainbed_drm.sweep.state.sweep_folder import State, SweepFolder
 
 
@@ -156,7 +156,9 @@ class Launch:
         for check in preflight.checks():
             with self._checking():
                 check()
-        return preflight.disk_note(self.sweep.path, self.options.halving)
+        is_new = all(state == State.NOT_LAUNCHED for state in self.states.values())  # bf16 would give other ids
+        advice = preflight.precision_note(self.launcher.has_bf16) if is_new else ""
+        return preflight.disk_note(self.sweep.path, self.options.halving) + advice
 
     def _warn_of_finished(self) -> None:
         warn_of_finished_runs(self.finished)
@@ -193,7 +195,11 @@ class Launch:
         """The cause of each failure, by job id."""
         errors = {}
         kinds_shown = set()
-        with progress_bar(len(self.pending), "job", visible=self.launcher.waits) as progress:
+        job_ids = {job.id for job in self.jobs}
+        with (
+            progress_bar(len(self.pending), "job", visible=self.launcher.waits) as progress,
+            saying_time_left(self.sweep, job_ids, " Halving will shorten that." * self.options.halving),
+        ):
             for (job, error), settled in self._ends():
                 progress.update(settled)
                 if not error:

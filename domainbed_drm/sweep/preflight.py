@@ -20,6 +20,8 @@ from domainbed_drm.core.store.files import digest_of
 from domainbed_drm.sweep.planning.jobs import Job, distinct_specs, one_of_each_kind
 from domainbed_drm.sweep.state.sweep_folder import SweepFolder
 
+_LARGE_ENCODER = 10_000_000  # bytes; the CNN has 1.5 million, and ResNet-18 has 45
+
 
 def refuse_renamed_data(sweep: SweepFolder, jobs: Sequence[Job]) -> None:
     earlier = sweep.dataset_digests()
@@ -126,6 +128,16 @@ class Preflight:
             raise
         except Exception as error:
             raise InputError(f"can't open the dataset {spec.info.name}: {describe(error)}") from error
+
+    def precision_note(self, has_bf16: bool | None) -> str:
+        """Where a large encoder trains, and the launcher knows its hardware."""
+        specs = [job.shared for job in self._kinds if not job.shared.fits_once]
+        precisions = {spec.precision for spec in specs if self._encoder_bytes.get(_needs(spec), 0) >= _LARGE_ENCODER}
+        if has_bf16 and precisions - {"bf16"}:
+            return "\nThis hardware has bf16, so --precision bf16 should be much faster. It rounds differently."
+        if has_bf16 is False and "bf16" in precisions:
+            log.warning("this hardware only emulates bf16, so --precision bf16 will be slower than fp32")
+        return ""
 
     def disk_note(self, output_dir: Path, halving: bool = False) -> str:
         """How much the jobs' models will take, going by the size of their encoders."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.core.store.portable import portable_args
-from domainbed_drm.runtime.module_state import cpu_copy, load_weights, plain_numbers, set_numbers
+from domainbed_drm.runtime.module_state import load_weights, plain_numbers, set_numbers
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.runtime.tensor_files import save_tensors
 from domainbed_drm.serving.adapted_head import head_checksum
@@ -71,20 +72,21 @@ class ModelKeeper:
         spec, is_last = self.spec, evaluation.is_last
         if spec.skip_model_save:
             return
+        snapshot = partial(self._snapshot, step, evaluation)
         for name, model in models.items():
             if type(model) is not type(models[""]):
                 continue
             if spec.keeps_best_model and name in evaluation.improved:
-                self.best[name] = self._snapshot(step, model)
+                self.best[name] = snapshot(model)
             if spec.save_model_every_checkpoint:
-                self._write(f"model_step{step}", name, self._snapshot(step, model), model)
+                self._write(f"model_step{step}", name, snapshot(model), model)
             if is_last:
-                self._write("model", name, self._snapshot(step, model), model)
+                self._write("model", name, snapshot(model), model)
         for name in evaluation.recommended:  # it has a best step of its own, and that is what the tables score
             if spec.keeps_best_model and name in evaluation.improved:
-                self.best[name] = self._snapshot(step, models[""])
-        for name, snapshot in self.best.items() if is_last and spec.keeps_best_model else ():
-            self._write("model_best", name, snapshot, models[""])
+                self.best[name] = snapshot(models[""])
+        for name, best in self.best.items() if is_last and spec.keeps_best_model else ():
+            self._write("model_best", name, best, models[""])
 
     def state_dict(self) -> dict[str, Any]:
         return self.best
@@ -92,10 +94,10 @@ class ModelKeeper:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.best = dict(state)
 
-    def _snapshot(self, step: int, model: nn.Module) -> dict[str, Any]:
+    def _snapshot(self, step: int, evaluation: Evaluation, model: nn.Module) -> dict[str, Any]:
         # Only those that training has changed, since the others may follow hyperparameters that a loader replaces.
         numbers = dict(plain_numbers(model).items() - self._first_numbers.items())
-        return {"step": step, "model_dict": cpu_copy(model.state_dict()), "numbers": dict(sorted(numbers.items()))}
+        return {"step": step, "model_dict": evaluation.weights_of(model), "numbers": dict(sorted(numbers.items()))}
 
     def _write(self, stem: str, variant: str, snapshot: dict[str, Any], like: Trainable) -> None:
         name = f"{stem}+{variant}.pkl" if variant else f"{stem}.pkl"
@@ -141,8 +143,7 @@ class ModelKeeper:
 
     def _balancing_weights(self) -> Tensor:
         """A class without a training sample has not been weighed up."""
-        splits = [self._data.split(domain, "in") for domain in self.spec.sources]
-        labels = np.concatenate([self._data.domains[own.domain].labels_at(own.indices) for own in splits])
+        labels = np.concatenate([self._data.labels(self._data.split(domain, "in")) for domain in self.spec.sources])
         counts = torch.from_numpy(np.bincount(labels, minlength=len(self._data.classes))).double()
         return torch.where(counts > 0, counts.sum() / counts.count_nonzero() / counts, 1)
 

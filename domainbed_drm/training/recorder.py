@@ -3,7 +3,7 @@
 import hashlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,13 @@ from domainbed_drm.algorithms.base import Metrics
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.run_folder import RunFolder
 from domainbed_drm.core.spec.run_spec import RunSpec
-from domainbed_drm.core.store.records import FORMAT_VERSION, Record, append_record
+from domainbed_drm.core.store.files import atomic_writer
+from domainbed_drm.core.store.records import FORMAT_VERSION, Record, append_record, read_records, record_line
 from domainbed_drm.core.summaries import plugin_summaries
 from domainbed_drm.runtime.tensor_files import Unreadable
 from domainbed_drm.training.batches.run_data import RunData
+from domainbed_drm.training.batches.splits import Split
+from domainbed_drm.training.evaluation.tally import Evaluation, Scores
 
 
 @dataclass
@@ -50,12 +53,13 @@ class Meter:
     def start(self) -> None:
         self._clock = time.perf_counter()
 
-    def lap(self, *, of_steps: bool) -> None:
-        """Count the time since the last lap."""
+    def lap(self, *, of_steps: bool) -> float:
+        """Count the time since the last lap, and return it."""
         previous, self._clock = self._clock, time.perf_counter()
         self.total_seconds += self._clock - previous
         if of_steps:
             self.step_seconds += self._clock - previous
+        return self._clock - previous
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_clock"}
@@ -95,16 +99,32 @@ class Recorder:
         self.steps_recorded = steps_done
         return record
 
+    def add_to_earlier(self, scored: Sequence[tuple[int, Split, Scores]]) -> list[Record]:
+        """Puts scores into the records of their steps, and returns those."""
+        if not scored:
+            return []
+        records = {record["step"]: record for record in read_records(self.file)}
+        for step, split, scores in scored:
+            if step in records:  # someone may have edited the file
+                Evaluation.within(records[step]).add(split, scores)
+        self._replace_all(b"".join(map(record_line, records.values())))
+        return [record for step, record in records.items() if step in {own for own, _, _ in scored}]
+
     def state_dict(self) -> dict[str, Any]:
-        written = self.file.read_bytes()
-        return {"steps_recorded": self.steps_recorded, "records": [len(written), hashlib.sha256(written).hexdigest()]}
+        return {"steps_recorded": self.steps_recorded, "text": self.file.read_text("ascii", errors="replace")}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Drops the records that came after the checkpoint."""
-        length, digest = state["records"]
-        written = self.file.read_bytes() if self.file.exists() else b""
-        if hashlib.sha256(written[:length]).hexdigest() != digest:
-            raise Unreadable("the records before it have changed")
-        with self.file.open("ab") as file:
-            file.truncate(length)
+        """The records become what they were at the checkpoint."""
+        self._replace_all(state["text"].encode() if "text" in state else self._start_of_file(*state["records"]))
         self.steps_recorded = state["steps_recorded"]
+
+    def _start_of_file(self, length: int, digest: str) -> bytes:
+        """Up to format 2, a checkpoint held only these two facts about its records."""
+        written = self.file.read_bytes()[:length] if self.file.exists() else b""
+        if hashlib.sha256(written).hexdigest() != digest:
+            raise Unreadable("the records before it have changed")
+        return written
+
+    def _replace_all(self, lines: bytes) -> None:
+        with atomic_writer(self.file) as file:
+            file.write(lines)

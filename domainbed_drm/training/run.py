@@ -20,7 +20,7 @@ from domainbed_drm.core.run_folder import RunFolder
 from domainbed_drm.core.spec.identity import run_id
 from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.core.store.files import remove_partials
-from domainbed_drm.core.store.records import Record
+from domainbed_drm.core.store.records import Record, accuracy_key
 from domainbed_drm.core.warm import keep_warm
 from domainbed_drm.networks.backbone import Backbone
 from domainbed_drm.networks.pretrained import refuse_partial_patches
@@ -36,6 +36,7 @@ from domainbed_drm.training.batches.sampling import update_arguments, whole_sour
 from domainbed_drm.training.checkpoint import ProcessState, load_checkpoint, save_checkpoint
 from domainbed_drm.training.evaluation.evaluator import Evaluator
 from domainbed_drm.training.evaluation.split_reader import Interrupted, SplitReader, eval_batch_size
+from domainbed_drm.training.forecast import Forecast
 from domainbed_drm.training.hook_runner import HookRunner
 from domainbed_drm.training.learner import TRIAL_STEPS, Learner, blueprint_of, can_compile
 from domainbed_drm.training.model_keeper import ModelKeeper
@@ -130,7 +131,7 @@ class Run:
         except Interrupted:
             self.meter.lap(of_steps=not recorder.is_due(learner.steps_done))
             self._save()
-            self.folder.write_progress(learner.steps_done, self.meter.total_seconds)
+            self._write_progress()
             return False
         self.folder.mark_done()
         return True
@@ -145,9 +146,14 @@ class Run:
         if is_before_record:
             wait_for(self.device)
             self._announce_early_end()
-        self.meter.lap(of_steps=True)
+        seconds = self.meter.lap(of_steps=True)
         self.hooks.after_step(is_before_record=is_before_record)
-        self.meter.lap(of_steps=False)  # step_time is the algorithm's own
+        self.forecast.add_step(seconds + self.meter.lap(of_steps=False))  # step_time is the algorithm's own
+        if self.forecast.is_due():
+            self._write_progress()
+
+    def _write_progress(self) -> None:
+        self.folder.write_progress(self.learner.steps_done, self.meter.total_seconds, self.forecast.report())
 
     def _announce_early_end(self) -> None:
         """A hook may wait for the last step, as SWAD does."""
@@ -159,13 +165,16 @@ class Run:
         self._announce_early_end()  # also after a resume
         steps_done, models = self.learner.steps_done, self.hooks.models()
         evaluation = self.evaluator.evaluate(models, stop)
+        for earlier in self.recorder.add_to_earlier(evaluation.of_earlier_steps):
+            if accuracy_key(self.spec.test_envs[0], "in") in earlier:  # the log has no variant's scores
+                self.folder.log(checkpoint_line(self.spec, earlier, ()))
         metrics, seconds = self.meter.take_means()
         health = {"diverged": self.meter.diverged, "mem_gb": peak_memory_gb(self.device)}
         record = self.recorder.write(steps_done, seconds, metrics | evaluation.fields | health | self.hooks.caveats())
         self.models.after_record(record["step"], {"": self.algorithm} | dict(models), evaluation)
         self.hooks.on_record(record)
-        self.meter.lap(of_steps=False)
-        self.folder.write_progress(steps_done, self.meter.total_seconds)
+        self.forecast.add_record(self.meter.lap(of_steps=False))
+        self._write_progress()
         line = checkpoint_line(self.spec, metrics | evaluation.fields | {"step": record["step"]}, metrics)
         self.folder.log(line)
         return line, evaluation.is_last
@@ -186,7 +195,7 @@ class Run:
         refuse_partial_patches(self.algorithm, data.input_shape)
         self.evaluator = Evaluator(spec, hparams, data, self.loader, self.learner)
         self.hooks = HookRunner({name: HOOKS[name] for name in spec.hooks}, self.learner.view, hparams, spec.seed)
-        self.meter = Meter()
+        self.meter, self.forecast = Meter(), Forecast(spec.record_steps)
         self.models = ModelKeeper(spec, self.args, hparams, data, self.algorithm, self.evaluator.sources)
         facts: Record = {"args": self.args, "compiled": self.compiled, "plugins": self.plugins}
         if "backbone" in hparams and ":" not in spec.algorithm and (data.frozen or not spec.fits_once):

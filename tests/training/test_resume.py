@@ -95,16 +95,14 @@ def flip_a_bit(data):
     return data[: len(data) // 2] + bytes([data[len(data) // 2] ^ 1]) + data[len(data) // 2 + 1 :]
 
 
-@pytest.mark.parametrize(
-    ("file", "damage"),
-    [("checkpoint.pt", lambda data: data[:-50]), ("checkpoint.pt", flip_a_bit), ("results.jsonl", lambda data: b"")],
-)
-def test_damage_restarts_the_run_with_a_warning(caplog, file, damage):
+@pytest.mark.parametrize("file", ["checkpoint.pt", "results.jsonl"])
+@pytest.mark.parametrize("damage", [lambda data: data[:-50], flip_a_bit])
+def test_a_damaged_checkpoint_restarts_the_run_and_a_whole_one_mends_the_records(caplog, file, damage):
     train("whole")
     assert not train("run", StopAt(12))
     Path("run", file).write_bytes(damage(Path("run", file).read_bytes()))
     assert train("run")
-    assert "is damaged" in caplog.text
+    assert ("is damaged" in caplog.text) == (file == "checkpoint.pt")
     assert same_run("whole", "run")
 
 

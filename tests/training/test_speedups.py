@@ -58,12 +58,13 @@ def test_eval_selected_scores_less_and_gives_the_same_tables(cli):
             options = {"algorithm": algorithm, "test_envs": (target,), "hparams_seed": draw, "eval": mode}
             train(f"{mode}/{number}", dataset="ColoredDigits", steps=41, checkpoint_freq=5, **options)
     assert sum("env2_in_acc" in record for record in records("selected/2")) < len(records("needed/2"))
-    for table in ("benchmark", "train_test", "selectors"):
+    # Under the oracle, train_test has the training accuracy only if that was scored.
+    for asked in (["benchmark"], ["selectors"], ["train_test", "--selection", "training_domain"]):
         narrow, usual = (
-            cli("collect_results", "--input_dir", m, "--table", table, "--format", "csv").out
+            cli("collect_results", "--input_dir", m, "--table", *asked, "--format", "csv").out
             for m in ("selected", "needed")
         )
-        assert narrow == usual and "training_domain" in usual and "oracle" in usual
+        assert narrow == usual and "training_domain" in usual and ("oracle" in usual) == (len(asked) == 1)
 
 
 def test_cached_images_are_bit_identical_and_decoded_once(pacs, monkeypatch):

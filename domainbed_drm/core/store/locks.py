@@ -37,6 +37,7 @@ def is_claimed(path: str | Path) -> bool:
         return False
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing isn't enough if another thread has just forked
     except (BlockingIOError, PermissionError):
         return True
     finally:

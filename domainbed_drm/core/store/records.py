@@ -79,9 +79,13 @@ def strict(value: Any) -> Any:
     return value
 
 
+def record_line(record: Record) -> bytes:
+    return json.dumps(strict(record), sort_keys=True, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+
+
 def append_record(path: Path, record: Record) -> None:
     """Add a whole line or nothing."""
-    line = json.dumps(strict(record), sort_keys=True, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+    line = record_line(record)
     with path.open("ab", buffering=0) as file:
         start = file.tell()
         try:

@@ -127,10 +127,12 @@ def unscored_notes(experiment: Experiment, rule: str, held_out: Sequence[tuple[i
             f"The oracle needs the held-out domain's out split, which runs on {experiment.dataset} didn't score."
         )
     has_gaps = rule == "leave_one_out" and any(map(skipped_tests, experiment.runs.values()))
-    if yardstick.is_usual and not has_gaps and not any(variant.afterwards for variant in experiment.described.values()):
+    is_waiting = any(not (run.finished or run.stopped) for run in singles)
+    has_later_rows = any(variant.afterwards for variant in experiment.described.values())
+    if yardstick.is_usual and not (has_gaps or is_waiting or has_later_rows):
         return notes
     notes += _blind_notes(experiment) + _undefined_notes(experiment, rule, held_out)
-    if yardstick.select_by.name != ACCURACY and any(variant.afterwards for variant in experiment.described.values()):
+    if yardstick.select_by.name != ACCURACY and has_later_rows:
         notes.append("The rows of sweep evaluate are left out, since accuracy selected their models.")
     lacking = Counter[str]()
     for test_envs in held_out:
@@ -146,6 +148,8 @@ def unscored_notes(experiment: Experiment, rule: str, held_out: Sequence[tuple[i
         remedy = "sweep evaluate scores those that were kept, if it is given their --adapters and --ensembles"
         if yardstick.select_by.name != ACCURACY:
             remedy = "the kept models, and the steps that --eval selected scores, are those that accuracy selects"
+        if is_waiting and not has_later_rows:
+            remedy = "under --eval selected, a run scores the test only when it ends"
         if has_gaps:
             remedy = "--eval selected scores the test only at the steps that the other two rules can choose"
         lack = f"Under {rule}, selected models on {{}} have no {yardstick.shown.name}, so their cells are empty"

@@ -25,6 +25,7 @@ class Launcher:
     """Runs a list of jobs, each by its `command` or its `spec`, and reports each one's end."""
 
     OPTIONS: ClassVar[type[SweepOptions] | None] = None  # None: those of all built-in launchers
+    has_bf16: bool | None = None  # whether the jobs' hardware computes in bfloat16, if `check` has found that out
 
     def __init__(self, options: SweepOptions):
         self.options = options

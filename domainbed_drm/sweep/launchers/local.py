@@ -2,7 +2,7 @@
 
 from domainbed_drm.core.errors import log
 from domainbed_drm.core.processes import usable_cores
-from domainbed_drm.sweep.launchers.multi_gpu import refuse_unusable, visible_gpus
+from domainbed_drm.sweep.launchers.multi_gpu import probe_gpus, visible_gpus
 from domainbed_drm.sweep.launchers.pool.launcher import PoolLauncher
 from domainbed_drm.sweep.launchers.pool.scheduler import Pool
 
@@ -13,10 +13,14 @@ class LocalLauncher(PoolLauncher):
     """A pool of workers on this machine's CPU, or on one device."""
 
     def check(self) -> str:
+        from domainbed_drm.runtime.device import cpu_has_bf16
+
         device, workers = self._place()
         if device.startswith("cuda"):
-            refuse_unusable([visible_gpus()[int(device.partition(":")[2])]])
-        elif self.options.run.device == "auto" and (gpus := visible_gpus()):
+            self.has_bf16 = probe_gpus([visible_gpus()[int(device.partition(":")[2])]])
+            return f"on {device}, {workers} at a time"
+        self.has_bf16 = cpu_has_bf16()
+        if self.options.run.device == "auto" and (gpus := visible_gpus()):
             log.warning("torch can't use GPU %s, so the jobs run on the CPU; see check machine", ", ".join(gpus))
         return f"on {device}, {workers} at a time"
 

@@ -37,13 +37,15 @@ def on_each_gpu(question: Callable[[], object], gpus: Sequence[str]) -> list[Ans
         return [worker.wait_for_answer(SECONDS_TO_PROBE) for worker in workers]
 
 
-def refuse_unusable(gpus: Sequence[str]) -> None:
-    """That a GPU is listed proves nothing, so each runs a small kernel."""
-    from domainbed_drm.runtime.gpu import require_gpu
+def probe_gpus(gpus: Sequence[str]) -> bool:
+    """That a GPU is listed proves nothing, so each runs a small kernel. Returns whether all have bf16."""
+    from domainbed_drm.runtime.gpu import probe_gpu
 
-    for gpu, answer in zip(gpus, on_each_gpu(require_gpu, gpus), strict=True):
+    answers = on_each_gpu(probe_gpu, gpus)
+    for gpu, answer in zip(gpus, answers, strict=True):
         if answer.error:
             raise InputError(f"GPU {gpu} doesn't work: {answer.error}")
+    return all(answer.value for answer in answers)
 
 
 def refuse_numbered_device(device: str) -> None:
@@ -60,7 +62,7 @@ class MultiGpuLauncher(PoolLauncher):
         at_once = f"up to {len(slots)}" if self.options.packs_by_memory else len(slots)
         if self.options.run.device == "cpu":
             return f"on the CPU, as --device says, {at_once} at a time"
-        refuse_unusable(list(dict.fromkeys(slots)))
+        self.has_bf16 = probe_gpus(list(dict.fromkeys(slots)))
         return f"on {counted(len(set(slots)), 'GPU')}, {at_once} at a time"
 
     def new_pool(self) -> Pool:

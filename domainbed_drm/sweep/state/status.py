@@ -1,13 +1,17 @@
 """Where a sweep stands."""
 
 import os
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import copy_context
 from statistics import fmean
 from typing import Any
 
 from tabulate import tabulate
 
+from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import InputError, counted
 from domainbed_drm.core.spec.identity import setting_of
 from domainbed_drm.core.store.records import RESULTS, read_records
@@ -15,6 +19,8 @@ from domainbed_drm.sweep.state.sweep_folder import PlannedJob, State, SweepFolde
 
 _RUNS_TO_TIME = 30  # of each dataset and algorithm
 _MOST_KINDS_SHOWN = 10
+FIRST_LOOK = 5.0  # seconds after a launch
+_WORTH_SAYING = 60  # seconds left
 
 
 def summarise(sweep: SweepFolder) -> dict[str, Any]:
@@ -24,6 +30,34 @@ def summarise(sweep: SweepFolder) -> dict[str, Any]:
     }
     if not planned:
         raise InputError(f"{sweep.path} holds no sweep: nothing was launched there")
+    return _summary(sweep, planned)
+
+
+@contextmanager
+def saying_time_left(sweep: SweepFolder, job_ids: Collection[str], addition: str = "") -> Iterator[None]:
+    """Within it, the time that these jobs still need is said once, as soon as their first steps are timed."""
+    has_ended = threading.Event()
+
+    def watch() -> None:
+        pause = FIRST_LOOK
+        while not has_ended.wait(pause):
+            summary = _summary(sweep, {name: job for name, job in sweep.planned_jobs().items() if name in job_ids})
+            if summary["running"] and summary["seconds_left"] is not None:
+                if summary["seconds_left"] >= _WORTH_SAYING:
+                    say(_time_left(summary) + addition)
+                return
+            pause = min(1.2 * pause, 60)  # a look at a large sweep takes seconds
+
+    watcher = threading.Thread(target=copy_context().run, args=[watch], daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        watcher.join()
+
+
+def _summary(sweep: SweepFolder, planned: Mapping[str, PlannedJob]) -> dict[str, Any]:
     jobs: list[dict[str, Any]] = []
     seconds_per_step: dict[tuple[str, str], list[float]] = defaultdict(list)
     for job_id, state in sweep.states(planned).items():
@@ -33,7 +67,9 @@ def summarise(sweep: SweepFolder) -> dict[str, Any]:
         if state != State.NOT_LAUNCHED and (state != State.DONE or len(timings) < _RUNS_TO_TIME):
             progress = sweep.run(job_id).progress()
             entry["steps_done"] = progress["steps"]
-            if progress["steps"] > 1 or (state == State.DONE and progress["steps"]):  # step 0 is mostly evaluation
+            if state != State.DONE and progress.get("pace"):
+                timings.append(progress["pace"])
+            elif progress["steps"] > 1 or (state == State.DONE and progress["steps"]):  # step 0 is mostly evaluation
                 timings.append(progress["seconds"] / progress["steps"])
         if state == State.DONE:
             entry["steps_done"] = job.steps
@@ -94,11 +130,8 @@ def status_text(summary: dict[str, Any]) -> str:
     progress = f"\n{summary['done']:,} of {total} done{stopped}; {summary['progress']:.1%} of the steps."
     if summary["done"] + summary["stopped"] + summary["failed"] == len(summary["jobs"]):
         lines.append(progress)
-    elif summary["seconds_left"] is None:
-        lines.append(f"{progress} Time left: not known yet.")
     else:
-        pace = f"with {summary['running']} running" if summary["running"] else "for one worker; none is running"
-        lines.append(f"{progress} Time left: about {_duration(summary['seconds_left'])}, {pace}.")
+        lines.append(f"{progress} {_time_left(summary)}")
     for failed in sorted(failures.values(), key=len, reverse=True)[:_MOST_KINDS_SHOWN]:
         lines.append(f"\n{counted(len(failed), 'job')} failed: {failed[0]['error']}\n  log: {failed[0]['log']}")
     if len(failures) > _MOST_KINDS_SHOWN:
@@ -110,6 +143,13 @@ def status_text(summary: dict[str, Any]) -> str:
 
 def states_text(counts: Mapping[Any, int]) -> str:
     return ", ".join(f"{counts[state]:,} {state.replace('_', ' ')}" for state in State if counts[state]) or "none"
+
+
+def _time_left(summary: dict[str, Any]) -> str:
+    if summary["seconds_left"] is None:
+        return "Time left: not known yet."
+    pace = f"with {summary['running']} running" if summary["running"] else "for one worker; none is running"
+    return f"Time left: about {_duration(summary['seconds_left'])}, {pace}."
 
 
 def _duration(seconds: float) -> str:

@@ -56,6 +56,10 @@ class RunData:
     def split(self, domain: int, part: str) -> Split:
         return next(split for split in self.splits if (split.domain, split.part) == (domain, part))
 
+    def labels(self, split: Split) -> np.ndarray:
+        """A plugin's dataset may have to read each sample for them."""
+        return self.domains[split.domain].labels_at(split.indices)
+
 
 def open_data(spec: RunSpec, hparams: Hparams, device: torch.device | str = "cpu") -> RunData:
     """Lists samples and finds mistakes, but decodes no image."""

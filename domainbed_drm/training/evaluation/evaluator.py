@@ -8,7 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from domainbed_drm.adapters.base import Sources, build_adapter
 from domainbed_drm.algorithms.base import Algorithm, Predictor, Trainable, evaluating
@@ -21,6 +21,7 @@ from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.core.store.records import Record
 from domainbed_drm.core.variants import Family, Variant
 from domainbed_drm.runtime.device import wait_for
+from domainbed_drm.runtime.module_state import plain_numbers
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.training.batches.loader import Loader
 from domainbed_drm.training.batches.run_data import RunData
@@ -30,10 +31,12 @@ from domainbed_drm.training.evaluation.scorers import (
     AlgorithmScorer,
     ModelScorer,
     Scorer,
+    runs_foreign_code,
     variant_fields,
 )
 from domainbed_drm.training.evaluation.split_reader import Progress, SplitReader, eval_batch_size
 from domainbed_drm.training.evaluation.tally import Evaluation
+from domainbed_drm.training.evaluation.waiting import MOST_WAITING, WaitingModel, still_best
 from domainbed_drm.training.learner import Learner
 
 _LEAST_GAIN = 1e-4  # a loss on separable data falls for ever
@@ -51,6 +54,7 @@ class Evaluator:
         self.calibrated = False  # for an evaluation that was interrupted
         self.best_validation: dict[str, float] = {}  # by variant
         self.last_gain = 0  # the steps done when a model that may be kept last improved
+        self.waiting: list[WaitingModel] = []  # the oldest first
         with side_stream(0):
             for name in spec.adapters:  # one that has nothing to adapt says so before the first step
                 build_adapter(ADAPTERS[name], self.algorithm, hparams)
@@ -68,25 +72,28 @@ class Evaluator:
                 self._score_with(scorer, evaluation)
         evaluation.fields |= variant_fields(scorers, evaluation.fields["variants"])
         evaluation.recommended = [v.name for scorer in scorers for v in scorer.variants.values() if v.recommended]
+        waiting = self._score_due(evaluation, stop) + self._new_bests(dict(models), evaluation)
         evaluation.is_last = self.is_last_step
         if evaluation.is_last:
             evaluation.fields |= self._costs()
-            evaluation.add_constant(self.spec.sources, len(self.data.classes))
+            evaluation.add_constant(self._reader().training_splits, self.data)
         for name in evaluation.improved.keys() & {"", *evaluation.recommended, *dict(models)}:
             if evaluation.improved[name] > self.best_validation.get(name, -math.inf) + _LEAST_GAIN:
                 self.last_gain = self.learner.steps_done
         self.best_validation |= evaluation.improved
-        self.calibrated = False
+        self.calibrated, self.waiting = False, waiting
         return evaluation
 
     def sources(self) -> Sources:
         return self._reader().sources_without(None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("mode", "calibrated", "best_validation", "last_gain")}
+        state = {name: getattr(self, name) for name in ("mode", "calibrated", "best_validation", "last_gain")}
+        return state | {"waiting": [vars(own) for own in self.waiting]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state)
+        self.waiting = [WaitingModel(**own) for own in state.get("waiting", ())]
 
     @property
     def is_last_step(self) -> bool:
@@ -95,6 +102,12 @@ class Evaluator:
         if selection.patience and waited >= selection.patience:
             return True
         return steps_done >= self.spec.steps
+
+    @property
+    def _test_can_wait(self) -> bool:
+        """Not where the run may end, as at a pause. And only of our own models do we know that weights are all."""
+        is_pause = self.spec.pause_at is not None and self.learner.steps_done > self.spec.pause_at
+        return self.mode == "selected" and not (self.is_last_step or is_pause or runs_foreign_code(self.spec))
 
     def _begins_at(self) -> int:
         return self.algorithm.begins_at(self.hparams) if isinstance(self.algorithm, Algorithm) else 0
@@ -138,11 +151,37 @@ class Evaluator:
         scorer.finish()
 
     def _is_wanted(self, split: Split, has_improved: bool) -> bool:
-        if self.is_last_step or self.mode == "all":
+        if self.mode == "all" or (self.mode == "needed" and self.is_last_step):
             return True
         if split.domain not in self.spec.test_envs or split.part == "uda":
             return False
-        return self.mode == "needed" or (has_improved and split.part == "in")
+        if self.mode == "needed" or self.is_last_step:
+            return True
+        return has_improved and split.part == "in" and not self._test_can_wait
+
+    def _new_bests(self, of_hooks: Mapping[str, Predictor], evaluation: Evaluation) -> list[WaitingModel]:
+        if not (self.spec.test_envs and self._test_can_wait):
+            return []
+        waiting, step = [], self.learner.steps_done - 1
+        chosen = evaluation.fields.get("chosen_by_validation", {})
+        for hook, model in {"": self.algorithm, **of_hooks}.items():
+            variants = [name for name in evaluation.improved if (name if name in of_hooks else "") == hook]
+            if variants:
+                assert isinstance(model, nn.Module)
+                weights = evaluation.weights_of(model)
+                waiting.append(WaitingModel(step, hook, variants, weights, plain_numbers(model), chosen))
+        return waiting
+
+    def _score_due(self, evaluation: Evaluation, stop: StopRequest) -> list[WaitingModel]:
+        """Scores the earlier models that can't wait any longer, and returns the others."""
+        waiting = still_best(self.waiting, evaluation.improved)
+        due = max(0, len(waiting) - MOST_WAITING) if self._test_can_wait else len(waiting)
+        for model in waiting[:due]:
+            test = self.data.split(self.spec.test_envs[0], "in")
+            for scorer in model.scorers(replace(self._reader(), stop=stop), self.algorithm, self.hparams):
+                with closing(Progress([test], self.spec.info.domains)) as scorer.reader.progress:
+                    evaluation.of_earlier_steps.append((model.step, test, scorer.score(test)))
+        return waiting[due:]
 
     def _costs(self) -> Record:
         x = self._reader().probe(64)

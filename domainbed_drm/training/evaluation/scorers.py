@@ -15,6 +15,7 @@ from domainbed_drm.algorithms.base import Predictor, Trainable, as_class_logits,
 from domainbed_drm.core.errors import InputError, abridged, log
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.plugins.loading import plugin_digests
+from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.core.store.records import Record
 from domainbed_drm.core.variants import Variant, adapter_rows
 from domainbed_drm.datasets.base import Batch
@@ -26,6 +27,11 @@ from domainbed_drm.training.evaluation.split_reader import SplitReader
 from domainbed_drm.training.evaluation.tally import Scores
 
 
+def runs_foreign_code(spec: RunSpec) -> bool:
+    """A plugin's, or an algorithm from a clone of DomainBed."""
+    return ":" in spec.algorithm or bool(plugin_digests(spec))
+
+
 class Scorer:
     """Lives for one evaluation."""
 
@@ -35,7 +41,7 @@ class Scorer:
         self.reader, self.variants = reader, {variant.name: variant for variant in variants}
         self.chosen: dict[str, Hparams] = {}  # by variant: the values that validation has chosen
         # The tests hold our own methods to the rules, and the guards would take a tenth of a light job's evaluation.
-        self._is_guarded = ":" in reader.spec.algorithm or bool(plugin_digests(reader.spec))
+        self._is_guarded = runs_foreign_code(reader.spec)
         self._guard: PredictGuard | None = None
 
     def validate(self, splits: Sequence[Split]) -> list[Scores]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from domainbed_drm.algorithms.base import as_class_logits
 from domainbed_drm.core.errors import InputError, describe
@@ -13,6 +13,8 @@ from domainbed_drm.core.metrics import ACCURACY, MOST_RANKED, Accuracy, Metric, 
 from domainbed_drm.core.plugins.loading import entry_digest
 from domainbed_drm.core.registry import METRICS
 from domainbed_drm.core.store.records import Record, accuracy_key
+from domainbed_drm.runtime.module_state import cpu_copy
+from domainbed_drm.training.batches.run_data import RunData
 from domainbed_drm.training.batches.splits import Split
 
 DECIMALS = 6  # of a metric in a record; accuracies are stored in full
@@ -99,7 +101,22 @@ class Evaluation:
         self.improved: dict[str, float] = {}  # the variants at their best validation so far
         self.recommended: list[str] = []
         self.is_last = False
+        self.of_earlier_steps: list[tuple[int, Split, Scores]] = []  # they belong in those steps' records
         self._labels: dict[Split, Tensor] = {}
+        self._weights: dict[nn.Module, dict[str, Any]] = {}
+
+    @classmethod
+    def within(cls, record: Record) -> "Evaluation":
+        """One that adds its scores to this record."""
+        evaluation = cls()
+        evaluation.fields = record
+        return evaluation
+
+    def weights_of(self, model: nn.Module) -> dict[str, Any]:
+        """A copy on the CPU. All who keep this step's model share it, in memory and in the checkpoint."""
+        if model not in self._weights:
+            self._weights[model] = cpu_copy(model.state_dict())
+        return self._weights[model]
 
     def add(self, split: Split, scores: Scores) -> None:
         if scores.variants:  # none, where a domain has too few labels for all of them
@@ -113,10 +130,12 @@ class Evaluation:
         for name, mean in scores.diagnostics().items():
             self.fields["diagnostics"].setdefault(name, {})[split.name] = mean
 
-    def add_constant(self, sources: Sequence[int], n_classes: int) -> None:
-        """The scores of always predicting the classes' frequencies in training. All splits must have been added."""
-        training = [y for split, y in self._labels.items() if split.part == "in" and split.domain in sources]
-        counts = torch.cat(training).cpu().bincount(minlength=n_classes) + 1  # so that no class is impossible
+    def add_constant(self, training: Sequence[Split], data: RunData) -> None:
+        """The scores of always predicting the classes' frequencies in training, on the splits that have been added."""
+        counts = torch.ones(len(data.classes), dtype=torch.int64)  # so that no class is impossible
+        for split in training:
+            labels = self._labels[split].cpu() if split in self._labels else torch.tensor(data.labels(split))
+            counts += labels.bincount(minlength=len(counts))
         self.fields["constant"] = {}
         for split, labels in self._labels.items():
             scores = Scores(len(labels))
