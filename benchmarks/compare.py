@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--data_dir", type=Path, default="datasets", help="with MNIST and PACS, if you have them")
+    parser.add_argument("--data_dir", type=Path, default="datasets", help="with PACS, if you have it")
     parser.add_argument("--reference_sweep", type=Path, help="default: the test sweep in DomainBed's clone")
     options = parser.parse_args()
     sides = [OURS, THEIRS] if has_clone() else [OURS]
@@ -64,7 +64,7 @@ def main() -> None:
         [line, cost(by[OURS]), cost(by[THEIRS]), ratio(by[THEIRS], by[OURS])] for line, by in found.items() if by[OURS]
     ]
     print(tabulate(rows, ["Work", "Ours", THEIRS, "Speed-up (range)"], "github"))
-    if "colored_mnist" in options.only:
+    if "drm" in options.only:
         drm, erm = (found[f"ColoredMNIST, CNN, {algorithm}, a job"][OURS] for algorithm in ("DRM", "ERM"))
         print(f"\nDRM takes {ratio(drm, erm)} ERM's time.")
 

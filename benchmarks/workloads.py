@@ -7,14 +7,14 @@ import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from statistics import fmean
 from typing import NamedTuple
 
 import made_up
-from timing import OURS, module, timed, timed_sweep
+from timing import OURS, Timed, module, timed, timed_sweep
 
 STEPS, CHECKPOINTS = 5001, 51
-MNIST_SHARE, TIMED_STEPS = 0.1, 15
+MNIST_SHARE, CNN_STEPS = 0.1, 15
+PACS_SHARE, RESNET_STEPS = 0.015, 6
 SWEEP_JOBS, THEIR_TIMED_JOBS = 60, 3
 
 
@@ -50,55 +50,54 @@ def _share_scored(record: dict) -> float:
     return sum((0.8 if "_in_" in key else 0.2) / 3 for key in record if re.fullmatch(r"env\d_\w+_acc", key))
 
 
-@cache
-def _passes_over_mnist(bench: Bench, mode: str) -> float:
-    """How much a whole job scores. With `selected` that depends on its learning curve, so real MLP jobs are run."""
-    with tempfile.TemporaryDirectory() as output:
-        flags = ["--datasets", "ColoredMNIST", "--algorithms", "ERM", "--n_hparams", 1, "--n_trials", 1, "--eval", mode]
-        flags += ["--hparams", '{"backbone": "mlp"}', "--single_test_envs", "--skip_confirmation"]
-        timed(OURS, *module(OURS, "sweep"), "launch", *flags, "--data_dir", bench.data_dir, "--output_dir", output)
-        return fmean(sum(map(_share_scored, _records(done.parent))) for done in Path(output).glob("*/done"))
-
-
-def _cnn_job(bench: Bench, side: str, algorithm: str) -> tuple[float, float, float, float]:
-    """Seconds of the start and all steps, seconds and share of the images of a usual checkpoint, and memory."""
+def _short_run(side: str, steps: int, *flags: object, **variables: str) -> tuple[Timed, dict, float]:
+    """With its second record, which follows `steps` steps, and the seconds of that record's evaluation."""
     with tempfile.TemporaryDirectory() as folder:
         run = Path(folder, "run")
-        flags = ["--dataset", "ColoredMNIST", "--algorithm", algorithm, "--data_dir", bench.made("mnist", MNIST_SHARE)]
-        flags += ["--steps", TIMED_STEPS + 2, "--checkpoint_freq", TIMED_STEPS, "--output_dir", run]
-        if side == OURS:  # calibration has to shrink with the data, to be scaled up with it
-            plugin = Path(folder, "scaled.py")
-            plugin.write_text(
-                "from domainbed_drm.training.evaluation import split_reader as e\n"
-                f"e.CALIBRATION_SAMPLES = round(e.CALIBRATION_SAMPLES * {MNIST_SHARE})\n"
-            )
-            flags += ["--plugin", plugin]
-        result = timed(side, *module(side, "train"), *flags, watch=run / "results.jsonl", CUDA_VISIBLE_DEVICES="")
+        flags += ("--checkpoint_freq", steps, "--output_dir", run)
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+        result = timed(side, *module(side, "train"), *flags, watch=run / "results.jsonl", **variables)
         record = _records(run)[1]
     first, second = result.line_times[:2]
-    checkpoint = second - first - TIMED_STEPS * record["step_time"]
-    return (
-        first - checkpoint + STEPS * record["step_time"],
-        checkpoint / MNIST_SHARE,
-        _share_scored(record),
-        result.megabytes,
+    return result, record, second - first - steps * record["step_time"]
+
+
+def resnet50(bench: Bench, side: str) -> Lines:
+    """The published setting, with a batch of 8 from each source. No program's time depends on the weights."""
+    hparams: dict[str, object] = {"batch_size": 8, "resnet50_augmix": False, "freeze_bn": True}
+    hparams |= {"backbone_weights": "random"} if side == OURS else {}
+    flags = ["--dataset", "PACS", "--data_dir", bench.made("pacs", PACS_SHARE), "--hparams", json.dumps(hparams)]
+    flags += ["--steps", RESNET_STEPS + 1, "--skip_model_save"]  # so the second record scores every image
+    images = sum(round(size * PACS_SHARE) for size in made_up.PACS_SIZES.values())
+
+    def lines(*more: str) -> tuple[Measured, Measured]:
+        result, record, scoring = _short_run(side, RESNET_STEPS, *flags, *more, RANDOM_RESNET="1")
+        return Measured(record["step_time"], result.megabytes), Measured(scoring / images, result.megabytes)
+
+    step, scoring = lines()
+    found = {"ResNet-50, a step of 24 images": step, "ResNet-50, scoring an image": scoring}
+    if "bf16" in Path("/proc/cpuinfo").read_text():
+        step, scoring = lines("--precision", "bf16") if side == OURS else (step, scoring)
+        found |= {"The step, ours in bf16": step, "The scoring, ours in bf16": scoring}
+    return found
+
+
+def drm(bench: Bench, side: str) -> Lines:
+    """Whole jobs with the CNN, built from a short run on a share of MNIST."""
+    plugin = bench.scratch / "scaled.py"  # calibration has to shrink with the data, to be scaled up with it
+    plugin.write_text(
+        "from domainbed_drm.training.evaluation import split_reader as e\n"
+        f"e.CALIBRATION_SAMPLES = round(e.CALIBRATION_SAMPLES * {MNIST_SHARE})\n"
     )
-
-
-def colored_mnist(bench: Bench, side: str) -> Lines:
-    def whole_job(algorithm: str) -> tuple[Measured, float, float]:
-        training, checkpoint, share, megabytes = _cnn_job(bench, side, algorithm)
-        seconds = training + (CHECKPOINTS - 1) * checkpoint + checkpoint / share  # the last scores everything
-        return Measured(seconds, megabytes), training, checkpoint / share
-
-    usual, training, full_pass = whole_job("ERM")
-    lines = {"ColoredMNIST, CNN, ERM, a job": usual}
-    if side != OURS:
-        return lines | {"The same with --eval selected": usual}
-    if (bench.data_dir / "MNIST").is_dir():
-        seconds = training + _passes_over_mnist(bench, "selected") * full_pass
-        lines["The same with --eval selected"] = usual._replace(seconds=seconds)
-    return lines | {"ColoredMNIST, CNN, DRM, a job": whole_job("DRM")[0]}
+    lines = {}
+    for algorithm in ("ERM", "DRM") if side == OURS else ():
+        flags = ["--dataset", "ColoredMNIST", "--algorithm", algorithm, "--data_dir", bench.made("mnist", MNIST_SHARE)]
+        result, record, scoring = _short_run(side, CNN_STEPS, *flags, "--steps", CNN_STEPS + 2, "--plugin", plugin)
+        start = result.line_times[0] - scoring
+        evaluations = CHECKPOINTS - 1 + 1 / _share_scored(record)  # the last scores everything
+        seconds = start + STEPS * record["step_time"] + evaluations * scoring / MNIST_SHARE
+        lines[f"ColoredMNIST, CNN, {algorithm}, a job"] = Measured(seconds, result.megabytes)
+    return lines
 
 
 def short_jobs(bench: Bench, side: str) -> Lines:
@@ -192,5 +191,5 @@ def many_jobs(bench: Bench, side: str) -> Lines:
 
 
 WORKLOADS = {
-    work.__name__: work for work in (colored_mnist, short_jobs, images, coral, collector, many_images, many_jobs)
+    work.__name__: work for work in (resnet50, drm, short_jobs, images, coral, collector, many_images, many_jobs)
 }
