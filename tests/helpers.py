@@ -19,6 +19,7 @@ from domainbed_drm.core.processes import StopRequest
 from domainbed_drm.core.registry import ALGORITHMS, dataset_info
 from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.core.spec.search import space_of
+from domainbed_drm.training.batches.splits import make_splits
 from domainbed_drm.training.run import Run
 
 ROOT = Path(__file__).parent.parent
@@ -209,3 +210,16 @@ def commands_in(text):
     """The words after `python -m domainbed_drm`, with a module such as .sweep as the first of them."""
     found = re.findall(r"^ *python -m domainbed_drm[. ](.*)", text.replace("\\\n", ""), re.M)
     return [shlex.split(line, comments=True) for line in found]
+
+
+def split_domain(size, domain, trial_seed, holdout_fraction, held_out, uda_fraction=0.0):
+    """The indices that a run gives each split of one domain. The dataset serves only for its number of domains."""
+    spec = RunSpec(
+        dataset="RotatedMNIST",
+        test_envs=(domain,) if held_out else (),
+        trial_seed=trial_seed,
+        holdout_fraction=holdout_fraction,
+        uda_holdout_fraction=uda_fraction,
+    )
+    splits = make_splits(spec, [size] * len(spec.info.domains))
+    return {split.part: split.indices for split in splits if split.domain == domain}

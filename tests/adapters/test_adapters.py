@@ -10,11 +10,10 @@ from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.registry import dataset_class
 from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.testing import Unfit, check_adapter
-from domainbed_drm.training.batches.splits import split_domain
 from domainbed_drm.training.evaluation.scorers import AdapterScorer
 from domainbed_drm.training.evaluation.split_reader import SplitReader
 from domainbed_drm.training.run import Run
-from helpers import ROOT, SHAPE, build, records, same_tensors, train, weights
+from helpers import ROOT, SHAPE, build, records, same_tensors, split_domain, train, weights
 
 
 def t3a_by_its_definition(weight, bias, batches, most):

@@ -11,8 +11,7 @@ from sklearn.linear_model import RidgeClassifier
 import domainbed_drm as dg
 from domainbed_drm.algorithms import FitsOnce, GradientBoosting, LogisticRegression, ScikitLearnClassifier
 from domainbed_drm.testing import Unfit, check_algorithm
-from domainbed_drm.training.batches.splits import split_domain
-from helpers import INLINE, ROOT, StopAt, make_images, records, run_folders, status, train, unavailable
+from helpers import INLINE, ROOT, StopAt, make_images, records, run_folders, split_domain, status, train, unavailable
 
 OPTIONS = {"label": "y", "domain": "site"}
 TABLE = {"dataset": "table:rows.csv", "dataset_options": OPTIONS, "hparams": {}}

@@ -12,8 +12,7 @@ from domainbed_drm.algorithms.drm.mixture import fit_mixture, source_moments
 from domainbed_drm.algorithms.drm.model import DRM
 from domainbed_drm.core.registry import dataset_class, register_algorithm
 from domainbed_drm.datasets import ColoredDigits
-from domainbed_drm.training.batches.splits import split_domain
-from helpers import ROOT, SHAPE, build, make_images, minibatches, records, same_tensors, train, weights
+from helpers import ROOT, SHAPE, build, make_images, minibatches, records, same_tensors, split_domain, train, weights
 
 
 def made_up_sources(count=3, size=400, seed=0, heads=3, classes=4):

@@ -10,8 +10,7 @@ from domainbed_drm import seed_hash
 from domainbed_drm.algorithms.alignment import coral_penalty, mmd_penalty
 from domainbed_drm.algorithms.invariance import irm_penalty
 from domainbed_drm.core.seeding import run_seed
-from domainbed_drm.training.batches.splits import split_domain
-from helpers import search_space
+from helpers import search_space, split_domain
 
 
 @pytest.fixture(scope="module")

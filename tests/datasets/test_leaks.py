@@ -15,8 +15,7 @@ from domainbed_drm.datasets.tables.own import open_table
 from domainbed_drm.datasets.tables.repeats import contents_of
 from domainbed_drm.datasets.ties import Ties
 from domainbed_drm.training.batches.run_data import open_data
-from domainbed_drm.training.batches.splits import split_domain
-from helpers import INLINE, make_images, records, run_folders
+from helpers import INLINE, make_images, records, run_folders, split_domain
 
 HEART = {"label": "disease", "domain": "hospital"}
 BUDAPEST, CLEVELAND, LONG_BEACH = range(3)

@@ -13,8 +13,7 @@ from domainbed_drm.algorithms import ERM
 from domainbed_drm.core.registry import dataset_class
 from domainbed_drm.core.store.records import with_metrics_by_name
 from domainbed_drm.testing import Unfit, check_hook
-from domainbed_drm.training.batches.splits import split_domain
-from helpers import ROOT, StopAt, in_pieces, outcome, records, same_tensors, train, weights
+from helpers import ROOT, StopAt, in_pieces, outcome, records, same_tensors, split_domain, train, weights
 
 DIGITS = {"dataset": "ColoredDigits", "steps": 12, "checkpoint_freq": 4}
 

@@ -21,8 +21,7 @@ from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.networks import Featurizer
 from domainbed_drm.networks.backbone import Backbone
 from domainbed_drm.training.batches.array_cache import CachedArray
-from domainbed_drm.training.batches.splits import split_domain
-from helpers import noise_image, outcome, records, train
+from helpers import noise_image, outcome, records, split_domain, train
 
 SMALL = (3, 64, 64)
 

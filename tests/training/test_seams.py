@@ -15,8 +15,7 @@ from domainbed_drm.core.registry import dataset_class
 from domainbed_drm.runtime import kept_batches as kept
 from domainbed_drm.testing import Unfit, check_algorithm
 from domainbed_drm.testing.algorithm import run_checks
-from domainbed_drm.training.batches.splits import split_domain
-from helpers import StopAt, build, in_pieces, outcome, records, same_tensors, train, weights
+from helpers import StopAt, build, in_pieces, outcome, records, same_tensors, split_domain, train, weights
 
 
 def resumes_exactly(algorithm, **options):

@@ -10,9 +10,8 @@ from domainbed_drm import load_model, register_algorithm, register_dataset
 from domainbed_drm.algorithms import ERM
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.datasets import Debug28, MultipleDomainDataset, TensorDomain
-from domainbed_drm.training.batches.splits import split_domain
 from domainbed_drm.training.evaluation import evaluator as evaluation
-from helpers import MLP, ON_ANY_BACKBONE, outcome, records, same_tensors, train, weights
+from helpers import MLP, ON_ANY_BACKBONE, outcome, records, same_tensors, split_domain, train, weights
 
 
 def accuracy_keys(record):

@@ -31,14 +31,6 @@ class Split:
         return len(self.indices)
 
 
-def split_domain(
-    size: int, domain: int, trial_seed: int, holdout_fraction: float, held_out: bool, uda_fraction: float = 0.0
-) -> dict[str, np.ndarray]:
-    return _divide({domain: np.arange(size)}, {}, trial_seed, holdout_fraction, uda_fraction if held_out else None)[
-        domain
-    ]
-
-
 def make_splits(
     spec: RunSpec, sizes: Sequence[int], groups: Sequence[np.ndarray | None] = (), ties: "Ties | None" = None
 ) -> list[Split]:
