@@ -24,7 +24,6 @@ from domainbed_drm.results.figures import draw_figures
 from domainbed_drm.results.figures.heads import by_domain_and_head, prediction_entropy
 from domainbed_drm.results.figures.plotting import save_figure
 from domainbed_drm.results.reading.loading import load_runs
-from domainbed_drm.results.reading.run_scores import IN
 from domainbed_drm.results.rendering.formats import as_markdown, render
 from domainbed_drm.results.selection.cells import signed
 from domainbed_drm.results.selection.differences import t_interval
@@ -70,7 +69,7 @@ def _loaded(pack: Path, metric: str) -> list[Experiment]:
 
 
 def tables(experiments: Sequence[Experiment], files: Iterable[str] = FILES) -> Iterator[tuple[str, str]]:
-    """The name and text of each of these files, and of those that only this script builds."""
+    """The name and text of each of these files, and of the table of entropies, which only this script builds."""
     for name in files:
         table, request = FILES[name]
         with suppress(InputError):  # the pack lacks that baseline or a mixture, or is slim
@@ -81,8 +80,6 @@ def tables(experiments: Sequence[Experiment], files: Iterable[str] = FILES) -> I
     by_name = {experiment.algorithm: experiment for experiment in experiments}
     if by_name.keys() >= {"ERM", "DRM"}:
         yield "entropy.md", entropy_table(by_name["ERM"], by_name["DRM"])
-    if by_name.keys() >= {"ERM", "DRM_Residual"}:
-        yield "mixture_parts.md", mixture_parts(by_name["ERM"], by_name["DRM_Residual"])
 
 
 def with_fresh_tables(text: str) -> str:
@@ -140,28 +137,6 @@ def entropy_table(erm: Experiment, drm: Experiment) -> str:
     return f"{title}\n\n{tabulate(lines, ['Selection', *headers], 'github')}\n"
 
 
-def mixture_parts(erm: Experiment, residual: Experiment) -> str:
-    """mix differs from the pooled head in its weights, and in the model that its validation selects."""
-    rows = {row.variant: row for row in rows_of(residual, "training_domain")}
-    compared = rows["mix"], rows["uniform"], rows_of(erm, "training_domain")[0]
-    by_trial = [_mixture_gaps(*(_of_trial(row, trial) for row in compared)) for trial in residual.trials]
-    line = [_with_interval(gaps, 1) for gaps in zip(*by_trial, strict=True)]
-    headers = ["mix less unmixed", "Unmixed less uniform", "Unmixed less ERM"]
-    title = "### The parts of mix's gain, in points"
-    note = "Unmixed: the pooled head of the models that were selected for mix."
-    return f"{title}\n\n{tabulate([line], headers, 'github')}\n\n{note}\n"
-
-
-def _mixture_gaps(*mix_uniform_erm: Row) -> list[float]:
-    models = [[model for by_trial in row.by_domain for model in by_trial.values()] for row in mix_uniform_erm]
-    mixed, pooled, erm = (100 * fmean(model.test for model in of_row) for of_row in models)
-    unmixed = 100 * fmean(
-        model.run.scores[model.run.variants.index("uniform"), model.step, model.run.test_envs[0], IN]
-        for model in models[0]
-    )
-    return [mixed - unmixed, unmixed - pooled, unmixed - erm]
-
-
 def _of_trial(row: Row, trial: int) -> Row:
     return replace(row, by_domain=[{trial: by_trial[trial]} for by_trial in row.by_domain])
 
@@ -169,15 +144,15 @@ def _of_trial(row: Row, trial: int) -> Row:
 def _entropy_gaps(erm: Row, drm: Row) -> list[float]:
     """A domain's own head is set against the others of the same model."""
     gaps: list[list[float]] = [[] for _ in drm.by_domain]
-    for model in (model for by_trial in drm.by_domain for model in by_trial.values()):
+    for model in drm.models:
         entropies = by_domain_and_head(drm, [model], "entropy", len(gaps))
         for source in model.run.sources:
             gaps[source].append(entropies[source, source] - np.nanmin(np.delete(entropies[source], source)))
     return [*map(fmean, gaps), *np.subtract(prediction_entropy(drm), prediction_entropy(erm))]
 
 
-def _with_interval(values: Sequence[float], decimals: int = 3) -> str:
-    mean, *ends = (signed(number, decimals) for number in (fmean(values), *(t_interval(values) or ())))
+def _with_interval(values: Sequence[float]) -> str:
+    mean, *ends = (signed(number, 3) for number in (fmean(values), *(t_interval(values) or ())))
     return f"{mean} [{', '.join(ends)}]" if ends else mean
 
 
