@@ -62,14 +62,14 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(f"--{name}", action="store_true", default=None, help=help)
         self.add_argument(f"--no_{name}", action="store_false", default=None, dest=name, help=argparse.SUPPRESS)
 
-    def read(self, argv: Iterable[str], namespace: argparse.Namespace | None = None) -> argparse.Namespace:
+    def read(self, argv: Iterable[str]) -> argparse.Namespace:
         words = [re.sub(r"^--([\w-]+)(?==|$)", lambda m: "--" + m[1].replace("-", "_"), word) for word in argv]
         known = [name for action in self.actions for name in action.option_strings if name.startswith("--")]
         for word in words[: words.index("--")] if "--" in words else words:
             flag = word.partition("=")[0]
             if re.fullmatch(r"--\w+", flag) and flag not in known:
                 raise unknown("flag", flag, known)
-        return self.parse_args(words, namespace)
+        return self.parse_args(words)
 
 
 def _converted(kind: Kind, text: str) -> Any:

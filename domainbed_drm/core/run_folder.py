@@ -14,6 +14,8 @@ from domainbed_drm.core.store.files import atomic_writer, read_json, write_json
 from domainbed_drm.core.store.locks import Busy, claim, is_claimed
 from domainbed_drm.core.store.records import DONE, FORMAT_VERSION, RESULTS, STOPPED, check_version, read_records
 
+_LINES_OF_A_TAIL = 8
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -89,9 +91,6 @@ class RunFolder:
         """Which run this is: its `args`, and the `plugins` and the copy of the `data` that it was made with."""
         return self._read("run.json")
 
-    def write_header(self, args: dict[str, Any], plugins: dict[str, str], data: dict[str, Any] | None = None) -> None:
-        self._write("run.json", {"args": args, "plugins": plugins, "data": data}, durable=True)
-
     def has_work(self) -> bool:
         return self.is_done() or self.checkpoint.exists()
 
@@ -109,7 +108,7 @@ class RunFolder:
         return (self.header() or {}).get("data") if self.has_work() else None
 
     def start_anew(self, args: dict[str, Any], plugins: dict[str, str], data: dict[str, Any] | None = None) -> None:
-        self.write_header(args, plugins, data)
+        self._write("run.json", {"args": args, "plugins": plugins, "data": data}, durable=True)
         self.checkpoint.unlink(missing_ok=True)
         self.results.write_bytes(b"")
         self.err_log.touch()
@@ -167,11 +166,11 @@ class RunFolder:
     def clear_failure(self) -> None:
         (self.path / "failure.json").unlink(missing_ok=True)
 
-    def error_tail(self, lines: int = 8) -> str:
+    def error_tail(self) -> str:
         try:
             with self.err_log.open("rb") as file:
                 file.seek(max(0, file.seek(0, 2) - 4096))
-                return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+                return "\n".join(file.read().decode(errors="replace").splitlines()[-_LINES_OF_A_TAIL:])
         except OSError:
             return ""
 

@@ -57,12 +57,10 @@ class Model(nn.Module):
         preprocessing: RawInputs,
         classes: Sequence[str],
         sources: Sequence[str],
-        saved: Mapping[str, Any] | None = None,
+        saved: Mapping[str, Any],
     ):
         super().__init__()
-        self._saved = {
-            key: value for key, value in (saved or {}).items() if key not in ("model_dict", "format_version")
-        }
+        self._saved = {key: value for key, value in saved.items() if key not in ("model_dict", "format_version")}
         self.algorithm, self.preprocessing = algorithm, preprocessing
         self.classes, self.sources = preprocessing.typed(classes), list(sources)
         self.eval()
@@ -180,8 +178,6 @@ class Model(nn.Module):
 
     def _contents(self) -> dict[str, Any]:
         """What `model_of` builds it from."""
-        if "args" not in self._saved:
-            raise InputError("only a model from load_model or fit_model can be saved")
         return self._saved | {"model_dict": cpu_copy(self.state_dict())}
 
     def _check_prepared(self, x: Any) -> None:

@@ -1,4 +1,4 @@
-"""Whether a sweep will work on this machine. As a program, it checks the one GPU that it sees, and prints JSON."""
+"""Whether a sweep will work on this machine."""
 
 import subprocess
 import sys
