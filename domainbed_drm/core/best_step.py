@@ -7,7 +7,7 @@ import numpy as np
 
 from domainbed_drm.core.metrics import ACCURACY
 from domainbed_drm.core.registry import METRICS
-from domainbed_drm.core.store.records import Record, accuracy_key
+from domainbed_drm.core.store.records import Record, accuracy_key, split_key
 
 
 class Selection(NamedTuple):
@@ -57,7 +57,7 @@ def _validation_values(record: Record, variant: str, metric: str, sources: Seque
     if metric == ACCURACY:
         return [(record["variants"][variant] if variant else record)[accuracy_key(own, "out")] for own in sources]
     position = [info["name"] for info in record["metrics"]["info"]].index(metric)
-    return [record["metrics"]["values"][variant][f"env{domain}_out"][position] for domain in sources]
+    return [record["metrics"]["values"][variant][split_key(domain, "out")][position] for domain in sources]
 
 
 def over_sources(metric: str, values: Sequence[float | None], weights: Sequence[int] | None = None) -> float:

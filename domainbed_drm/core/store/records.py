@@ -15,6 +15,7 @@ FORMAT_VERSION = 3
 RESULTS = "results.jsonl"
 DONE = "done"
 STOPPED = "stopped"  # by halving
+SWEEP_FILES = ".sweep"  # beside the jobs' folders: hidden, and with no records, so that collectors pass it by
 EVALUATIONS = "evaluations"  # in a sweep's folder: the jobs of sweep evaluate, laid out as a sweep of their own
 
 Record = dict[str, Any]
@@ -30,8 +31,12 @@ class StoredRun(NamedTuple):
     stopped: bool = False
 
 
-def accuracy_key(domain: int, split: str) -> str:
-    return f"env{domain}_{split}_acc"
+def split_key(domain: int, part: str) -> str:
+    return f"env{domain}_{part}"
+
+
+def accuracy_key(domain: int, part: str) -> str:
+    return f"{split_key(domain, part)}_acc"
 
 
 def with_metrics_by_name(record: Record) -> Record:

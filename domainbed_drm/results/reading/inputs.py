@@ -8,7 +8,7 @@ from pathlib import Path
 
 from domainbed_drm.core.errors import InputError, abridged, describe, log
 from domainbed_drm.core.store.files import read_json
-from domainbed_drm.core.store.records import DONE, EVALUATIONS, RESULTS, STOPPED, StoredRun, read_records
+from domainbed_drm.core.store.records import DONE, EVALUATIONS, RESULTS, STOPPED, SWEEP_FILES, StoredRun, read_records
 from domainbed_drm.results.reading.pack import read_pack
 
 DEEPEST_SWEEP = 4  # levels below an input
@@ -30,7 +30,7 @@ def stored_runs(root: Path) -> Iterator[StoredRun]:
 def _asked_domains(sweep: str) -> dict[str, set[int]]:
     """By dataset, those that the launches in this folder set out to hold out alone, whether or not their runs began."""
     asked = defaultdict(set)
-    for file in Path(sweep).glob(".sweep/plan.*.json"):
+    for file in Path(sweep, SWEEP_FILES).glob("plan.*.json"):
         for _, dataset, _, test_envs, *_ in (read_json(file) or {}).get("jobs", ()):
             if len(test_envs) == 1:
                 asked[dataset].add(test_envs[0])

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from domainbed_drm.core.metrics import ACCURACY, MetricInfo
-from domainbed_drm.core.store.records import Record
+from domainbed_drm.core.store.records import Record, split_key
 
 
 @cache
 def split_names(n_domains: int) -> list[str]:
     """In the order of an array's axes (domain, in or out)."""
-    return [f"env{domain}_{part}" for domain in range(n_domains) for part in ("in", "out")]
+    return [split_key(domain, part) for domain in range(n_domains) for part in ("in", "out")]
 
 
 def recorded_metrics(record: Record) -> list[MetricInfo]:

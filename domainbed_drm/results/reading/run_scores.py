@@ -11,6 +11,7 @@ from domainbed_drm.core.metrics import MetricInfo
 from domainbed_drm.core.spec.identity import Setting
 from domainbed_drm.core.store.records import (
     Record,
+    split_key,
 )
 from domainbed_drm.core.variants import Variant, merge_variants
 from domainbed_drm.results.reading.details import Details
@@ -20,7 +21,7 @@ IN, OUT = 0, 1
 
 
 def split_name(domain: int, part: int) -> str:
-    return f"env{domain}_{('in', 'out')[part]}"
+    return split_key(domain, ("in", "out")[part])
 
 
 @dataclass(slots=True, eq=False)

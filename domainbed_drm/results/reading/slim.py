@@ -6,12 +6,13 @@ from pathlib import Path
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.store.records import Record, StoredRun, accuracy_key
 from domainbed_drm.core.variants import variants_of
+from domainbed_drm.results.reading.inputs import ASKED_DOMAINS
 from domainbed_drm.results.reading.metric_values import recorded_metrics
 from domainbed_drm.results.reading.run_scores import IN, OUT, RunScores, split_name
 
 SLIM = "slim"  # each record bears the mark, so it survives in any further pack
 _AS_THEY_ARE = (
-    *("format_version", "args", "hparams", "step", "domains", "asked_domains", "backbone", "data", "start"),
+    *("format_version", "args", "hparams", "step", "domains", ASKED_DOMAINS, "backbone", "data", "start"),
     *("variant_info", "predict_variant", "evaluation", "chosen_by_validation"),
     *("diverged", "not_finite", "caveats", "versions", "plugins", "summaries"),
 )

@@ -12,7 +12,7 @@ from domainbed_drm.core.errors import InputError, counted
 from domainbed_drm.core.registry import METRICS
 from domainbed_drm.core.run_folder import RunFolder
 from domainbed_drm.core.spec.run_spec import RunSpec
-from domainbed_drm.core.store.records import Record, read_records
+from domainbed_drm.core.store.records import Record, read_records, split_key
 from domainbed_drm.core.variants import Family, variants_of
 
 _SHOWN = ("nll", "accuracy", "balanced_accuracy", "auroc", "auprc")
@@ -120,7 +120,7 @@ def _origin(kept: Kept) -> str:
 
 
 def _of_constant(spec: RunSpec, last: Record, metric: str) -> float:
-    values = [last["constant"][f"env{domain}_out"][metric] for domain in spec.sources]
+    values = [last["constant"][split_key(domain, "out")][metric] for domain in spec.sources]
     return over_sources(metric, values, spec.selection.weights)
 
 

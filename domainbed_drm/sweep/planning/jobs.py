@@ -20,7 +20,6 @@ from domainbed_drm.core.store.files import digest_of
 from domainbed_drm.sweep.planning.sweep_options import SweepOptions
 
 MAX_JOBS = 200_000
-SWEEP_FILES = ".sweep"  # beside the jobs' folders: hidden, and with no records, so that collectors pass it by
 
 
 @dataclass(frozen=True, slots=True, eq=False)

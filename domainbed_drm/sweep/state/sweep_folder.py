@@ -13,9 +13,9 @@ from domainbed_drm.core.errors import InputError, log
 from domainbed_drm.core.run_folder import RunFolder
 from domainbed_drm.core.store.files import digest_of, read_json, write_json
 from domainbed_drm.core.store.locks import Busy, claim, is_claimed
-from domainbed_drm.core.store.records import DONE, FORMAT_VERSION, check_version
+from domainbed_drm.core.store.records import DONE, FORMAT_VERSION, SWEEP_FILES, check_version
 from domainbed_drm.sweep.launchers.base import QueueUnavailable, launcher_classes
-from domainbed_drm.sweep.planning.jobs import SWEEP_FILES, Job
+from domainbed_drm.sweep.planning.jobs import Job
 
 
 class State(StrEnum):

@@ -9,6 +9,7 @@ import numpy as np
 from domainbed_drm.core.errors import InputError, counted
 from domainbed_drm.core.seeding import seed_hash
 from domainbed_drm.core.spec.run_spec import RunSpec
+from domainbed_drm.core.store.records import split_key
 
 if TYPE_CHECKING:
     from domainbed_drm.datasets.ties import Ties
@@ -25,7 +26,7 @@ class Split:
 
     @property
     def name(self) -> str:
-        return f"env{self.domain}_{self.part}"
+        return split_key(self.domain, self.part)
 
     def __len__(self) -> int:
         return len(self.indices)

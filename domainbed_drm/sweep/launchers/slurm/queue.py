@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from domainbed_drm.core.store.files import read_json, write_json
-from domainbed_drm.core.store.records import FORMAT_VERSION, check_version
+from domainbed_drm.core.store.records import FORMAT_VERSION, SWEEP_FILES, check_version
 from domainbed_drm.sweep.launchers.base import QueueUnavailable
-from domainbed_drm.sweep.planning.jobs import SWEEP_FILES
 
 _ENDED = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL"),
