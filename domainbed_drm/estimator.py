@@ -19,8 +19,9 @@ from domainbed_drm.core.console import quietly
 from domainbed_drm.core.errors import InputError, Unfinished, abridged, counted
 from domainbed_drm.core.hparams import declared_hparams
 from domainbed_drm.core.registry import ALGORITHMS
+from domainbed_drm.core.variants import TARGET_HEAD
 from domainbed_drm.datasets.tables.arrays import frame_of_inputs
-from domainbed_drm.serving.model import TARGET_HEAD, Model
+from domainbed_drm.serving.model import Model
 from domainbed_drm.serving.model_file import model_of
 
 _LABEL, _DOMAIN = "__label__", "sample_domain"

@@ -18,8 +18,8 @@ from domainbed_drm.core.registry import ALGORITHMS, METRICS, dataset_info
 from domainbed_drm.core.spec.input_kinds import IMAGES, ROWS
 from domainbed_drm.core.spec.options import JSON, PATH, options_of, whole
 from domainbed_drm.core.spec.run_spec import DATASET_HELP, RUN_OPTIONS, RunSpec
-from domainbed_drm.core.variants import MOST_LOGITS
-from domainbed_drm.results.advice import ADAPTER, LABEL_COUNTS, advice, evidence_in
+from domainbed_drm.core.variants import MOST_LOGITS, TARGET_HEAD
+from domainbed_drm.results.advice import LABEL_COUNTS, advice, evidence_in
 from domainbed_drm.results.reading.loading import load_runs
 from domainbed_drm.results.selection.grouping import group_runs
 from domainbed_drm.sweep.launch import Launch
@@ -95,7 +95,7 @@ def advise(argv: Sequence[str]) -> int:
         "datasets": given["dataset"],
         "algorithms": algorithms,
         "hparams": _NO_OTHER_SELECTORS | hparams if _can_spare_selectors(algorithms, hparams) else hparams,
-        "adapters": [ADAPTER],
+        "adapters": [TARGET_HEAD],
         "target_labels": LABEL_COUNTS,
         "n_hparams": 1,
         "n_trials": given["n_trials"] or math.ceil(_RUNS_OF_A_METHOD / len(held_out)),

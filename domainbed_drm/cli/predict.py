@@ -13,7 +13,7 @@ from domainbed_drm.core.plugins.loading import load_plugins
 from domainbed_drm.core.registry import ALGORITHMS
 from domainbed_drm.core.spec.options import JSON, PATH, Value
 from domainbed_drm.core.spec.search import space_of
-from domainbed_drm.core.variants import SCOPES
+from domainbed_drm.core.variants import MIXTURES, SCOPES, TARGET_HEAD
 from domainbed_drm.results.rendering.escaping import guard_formula
 
 _CHANGEABLE = ("drm_selector", "drm_scope", "drm_gamma", "drm_group_size", "backbone_weights")
@@ -37,7 +37,7 @@ def _parser() -> Parser:
     )
     add(
         "--variant",
-        choices=["mix", "mix-full", "target_head"],
+        choices=[*MIXTURES, TARGET_HEAD],
         help="of that fit (default: mix); target_head uses a table's label column where it is filled",
     )
     add("--hparams", type=JSON, metavar="JSON", help=f"any of {', '.join(_CHANGEABLE)}")
@@ -64,12 +64,12 @@ def predict(argv: Sequence[str]) -> int:
     saved = read_model_file(options.model, "mix" if options.adapt_to else "")
     device = choose_device(options.device or "auto")
     changes = _changes(saved, wanted)
-    if "target_head" in saved and changes.keys() - {"backbone_weights"}:
+    if TARGET_HEAD in saved and changes.keys() - {"backbone_weights"}:
         raise InputError("this model has a head for its target, so it takes no selector, scope or gamma")
     model = model_of(saved, device, changes)
     if options.adapt_to:
         _adapt(model, options.adapt_to, options.variant or "mix", saved.get("label_column"))
-    elif "drm_scope" in saved["model_hparams"] and "target_head" not in saved:
+    elif "drm_scope" in saved["model_hparams"] and TARGET_HEAD not in saved:
         _explain_choice(saved["model_hparams"] | changes, wanted)
     found = model.classify(options.inputs, probabilities=bool(options.probabilities))
     found = found.reset_index(allow_duplicates=True) if found.index.name else found
@@ -82,7 +82,7 @@ def predict(argv: Sequence[str]) -> int:
 
 def _adapt(model: Any, path: str, variant: str, label_column: str | None) -> None:
     try:
-        if variant == "target_head":
+        if variant == TARGET_HEAD:
             model.adapt(path, variant, labels=label_column and model.preprocessing.labels_in(path, label_column))
             return
         weights, r2 = model.adapt(path, variant)

@@ -16,6 +16,9 @@ from domainbed_drm.core.store.records import Record
 SCOPES = ("sample", "batch")
 UNIFORM = "uniform"
 AUTO = "auto"
+FULL_SHIFT = "mix-full"
+MIXTURES = ("mix", FULL_SHIFT)
+TARGET_HEAD = "target_head"
 LOW_R2 = 0.5  # below it, a mixture leaves most of what sets a target apart unexplained
 MOST_LOGITS = 4096  # heads × classes, for a mixture; its fit's memory grows with the square, and its time with the cube
 _CHOICE = re.compile(r"(\w+)-(sample|batch)(?:-g(\d+(?:\.\d+)?(?:e[+-]\d+)?))?")
@@ -39,7 +42,7 @@ _OUR_SUMMARIES: dict[tuple[str, str], str] = {
     (Family.ENSEMBLE, ""): "The plain mean of the training domains' heads.",
     (Family.HEAD, ""): "One training domain's head alone.",
     (Family.MIXTURE, "mix"): "The heads under weights fitted to the test inputs, scaled by how good the fit is.",
-    (Family.MIXTURE, "mix-full"): "The heads under weights fitted to the test inputs, however poor the fit.",
+    (Family.MIXTURE, FULL_SHIFT): "The heads under weights fitted to the test inputs, however poor the fit.",
     (Family.HOOK, ""): "A further model that was kept during training.",
     (Family.ADAPTER, ""): "A method that adapts the trained model to the unlabelled test inputs.",
     (Family.RUNS, "eoa"): "The mean prediction of the models of all draws.",

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 from domainbed_drm.core.errors import InputError, abridged, counted
+from domainbed_drm.core.variants import TARGET_HEAD
 from domainbed_drm.results.prose.verdict import margin
 from domainbed_drm.results.reading.run_scores import IN
 from domainbed_drm.results.reading.yardstick import Yardstick
@@ -18,8 +19,8 @@ from domainbed_drm.results.selection.differences import t_interval
 from domainbed_drm.results.selection.experiments import Experiment
 from domainbed_drm.results.selection.rows import rows_of
 
-ADAPTER, LABEL_COUNTS = "target_head", (16, 64)
-_VARIANTS = ("", ADAPTER, *(f"{ADAPTER}@{count}" for count in LABEL_COUNTS))
+LABEL_COUNTS = (16, 64)
+_VARIANTS = ("", TARGET_HEAD, *(f"{TARGET_HEAD}@{count}" for count in LABEL_COUNTS))
 _NEVER_MATTERS, _ALWAYS_MATTERS = 0.5, 5.0  # a gap in points, whatever the noise
 
 
@@ -98,16 +99,16 @@ def simplest_good(methods: Sequence[Method]) -> Method:
 
 def advice(dataset: str, evidence: Evidence, fit_commands: Mapping[str, str]) -> str:
     """`fit_commands` is by algorithm. The text ends with one of them."""
-    chosen = simplest_good(evidence.with_variant("", ADAPTER))
+    chosen = simplest_good(evidence.with_variant("", TARGET_HEAD))
     paragraphs = [_headline(dataset, evidence, chosen), _table(evidence), _rival(evidence, chosen)]
-    if adapted := evidence.with_variant(ADAPTER):
+    if adapted := evidence.with_variant(TARGET_HEAD):
         best = max(adapted, key=lambda method: method.mean)
         (plain,) = [method for method in evidence.with_variant("") if method.algorithm == best.algorithm]
         gain, opening = best.against(plain), "Adapting to a new domain's inputs, with no labels:"
         paragraphs.append(f"{opening} {paragraphs.pop() if paragraphs[-1].startswith(gain) else gain}")  # only once
     can_adapt, instead = any(method.algorithm == chosen.algorithm for method in adapted), None
     for count in LABEL_COUNTS if adapted else ():
-        labelled = evidence.with_variant(f"{ADAPTER}@{count}")
+        labelled = evidence.with_variant(f"{TARGET_HEAD}@{count}")
         if not labelled:
             paragraphs.append(f"With {count} labels: the domains are too small to tell. One needs {5 * count} samples.")
             continue
@@ -122,7 +123,7 @@ def advice(dataset: str, evidence: Evidence, fit_commands: Mapping[str, str]) ->
         paragraphs += [f"{why}If you can label some of a new domain, train {instead}:", f"    {fit_commands[instead]}"]
     when = "For each new domain" if chosen.variant else "To adapt to a new domain"
     if can_adapt or instead:
-        paragraphs.append(f"{when}, give predict the flags --adapt_to FILE --variant {ADAPTER}.")
+        paragraphs.append(f"{when}, give predict the flags --adapt_to FILE --variant {TARGET_HEAD}.")
     paragraphs += [f"This trains {chosen.algorithm} on all your domains:", f"    {fit_commands[chosen.algorithm]}"]
     return "\n\n".join(map(_wrapped, filter(None, paragraphs)))
 
@@ -147,7 +148,7 @@ def _headline(dataset: str, evidence: Evidence, chosen: Method) -> str:
 
 
 def _rival(evidence: Evidence, chosen: Method) -> str:
-    methods = evidence.with_variant("", ADAPTER)
+    methods = evidence.with_variant("", TARGET_HEAD)
     best = max(methods, key=lambda method: method.mean)
     if best.mean > chosen.mean:
         return f"{best.against(chosen)} That lead is small or within the noise, so the simpler method is named."
@@ -162,7 +163,7 @@ def _table(evidence: Evidence) -> str:
         gains = {method.variant: signed(fmean(method.gains_over(plain)), 1) for method in own}
         scores = [f"{score:.1f}" for score in (plain.mean, min(plain.scores.values()))]
         rows.append([plain.name, *scores, *(gains.get(variant, "") for variant in _VARIANTS[1:])])
-    headers = ["", f"Mean {evidence.metric}", "Worst domain", f"Gain by {ADAPTER}"]
+    headers = ["", f"Mean {evidence.metric}", "Worst domain", f"Gain by {TARGET_HEAD}"]
     headers += [f"with {count} labels" for count in LABEL_COUNTS]
     return tabulate(rows, headers, disable_numparse=True, colalign=["left", *["right"] * (len(headers) - 1)])
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from domainbed_drm.adapters.heads.readout import has_heads
 from domainbed_drm.algorithms.base import Trainable, as_class_logits, evaluating
-from domainbed_drm.algorithms.drm.head_mixer import MIXTURES
 from domainbed_drm.algorithms.drm.model import DRM
 from domainbed_drm.core.console import progress_bar
 from domainbed_drm.core.errors import InputError, note, unknown
 from domainbed_drm.core.spec.input_kinds import InputShape
 from domainbed_drm.core.store.files import check_output_file
+from domainbed_drm.core.variants import MIXTURES, TARGET_HEAD
 from domainbed_drm.networks.pretrained import blank_batch
 from domainbed_drm.runtime.module_state import cpu_copy, device_of
 from domainbed_drm.runtime.tensor_files import save_tensors
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _OWN_ATTRIBUTES = ("algorithm", "preprocessing", "classes", "sources", "training", "_saved")
-TARGET_HEAD = "target_head"
 _HOW_TO_ADAPT = (
     'write adapt(inputs, "target_head", labels=labels), with a label for each input and None where it is unknown'
 )

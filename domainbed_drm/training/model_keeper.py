@@ -20,6 +20,7 @@ from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.core.store.portable import portable_args
+from domainbed_drm.core.variants import TARGET_HEAD
 from domainbed_drm.runtime.module_state import load_weights, plain_numbers, set_numbers
 from domainbed_drm.runtime.randomness import side_stream
 from domainbed_drm.runtime.tensor_files import save_tensors
@@ -102,7 +103,7 @@ class ModelKeeper:
     def _write(self, stem: str, variant: str, snapshot: dict[str, Any], like: Trainable) -> None:
         name = f"{stem}+{variant}.pkl" if variant else f"{stem}.pkl"
         is_for_use = not self.spec.test_envs and stem == "model_best"  # as fit makes it
-        if is_for_use or "target_head" in self.spec.adapters:  # other runs are spared a pass over the sources
+        if is_for_use or TARGET_HEAD in self.spec.adapters:  # other runs are spared a pass over the sources
             with side_stream(0):
                 snapshot = snapshot | self._from_sources(snapshot, like, is_for_use)
         save_tensors(Path(self.spec.output_dir, name), self._description | snapshot)

@@ -12,10 +12,8 @@ from domainbed_drm.algorithms.drm.mixture import COMPONENTS, Fit, SourceMoments,
 from domainbed_drm.algorithms.drm.selectors import HeadLayout
 from domainbed_drm.algorithms.drm.weighting import combine
 from domainbed_drm.core.errors import InputError, counted, log, unknown
-from domainbed_drm.core.variants import LOW_R2, MOST_LOGITS
+from domainbed_drm.core.variants import FULL_SHIFT, LOW_R2, MIXTURES, MOST_LOGITS
 
-FULL_SHIFT = "mix-full"
-MIXTURES = ("mix", FULL_SHIFT)
 FEWEST_SAMPLES = 64
 
 

@@ -22,7 +22,7 @@ from domainbed_drm.algorithms.base import (
     evaluating,
     last_linear,
 )
-from domainbed_drm.algorithms.drm.head_mixer import MIXTURES, HeadMixer, Mixture
+from domainbed_drm.algorithms.drm.head_mixer import HeadMixer, Mixture
 from domainbed_drm.algorithms.drm.selectors import HeadLayout, SelectorBank
 from domainbed_drm.algorithms.drm.weighting import combine, combine_each, group_means, head_weights
 from domainbed_drm.algorithms.parts import descend, domain_losses, forward_together, make_optimizer
@@ -30,7 +30,7 @@ from domainbed_drm.core.catalogue import DatasetInfo
 from domainbed_drm.core.errors import InputError, describe, unknown
 from domainbed_drm.core.hparams import Hparam, between, one_of
 from domainbed_drm.core.registry import SELECTORS
-from domainbed_drm.core.variants import SCOPES, UNIFORM, Choice, Family, Variant, auto_variant
+from domainbed_drm.core.variants import MIXTURES, SCOPES, UNIFORM, Choice, Family, Variant, auto_variant
 from domainbed_drm.networks import Classifier, Encoder, Featurizer
 from domainbed_drm.runtime.device import is_machine_fault
 from domainbed_drm.runtime.fingerprints import checksum
