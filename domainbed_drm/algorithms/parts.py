@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from domainbed_drm.algorithms.base import Minibatches
+from domainbed_drm.runtime.averaging import batch_norms
 
 
 def adam(parameters: Iterable[nn.Parameter], lr: float, weight_decay: float = 0.0, **options: Any) -> torch.optim.Adam:
@@ -57,7 +58,7 @@ def forward_together(network: nn.Module, minibatches: Minibatches) -> Sequence[T
 
 def forward_apart(network: nn.Module, minibatches: Minibatches) -> Sequence[Tensor]:
     """Each domain's outputs, with live BatchNorm seeing one domain at a time."""
-    if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in network.modules()):
+    if any(norm.training for norm in batch_norms(network)):
         return [network(x) for x, _ in minibatches]
     return forward_together(network, minibatches)
 

@@ -16,6 +16,7 @@ from domainbed_drm.networks.encoder import Encoder
 from domainbed_drm.networks.folding import can_fold, folded_forward
 from domainbed_drm.networks.hugging_face import HuggingFaceNetwork
 from domainbed_drm.networks.weights import load_trunk, read_trunk
+from domainbed_drm.runtime.averaging import batch_norms
 from domainbed_drm.runtime.randomness import side_stream
 
 _skip_weights = ContextVar("skip_weights", default=False)
@@ -80,9 +81,9 @@ class PretrainedEncoder(Encoder):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self.network.modules():
-            if self.freeze_bn and isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.eval()  # its statistics stay fixed; its scale and shift still learn
+        if self.freeze_bn:
+            for norm in batch_norms(self.network):
+                norm.eval()  # its statistics stay fixed; its scale and shift still learn
         return self
 
     def encode(self, x: Tensor) -> Tensor:

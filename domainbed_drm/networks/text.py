@@ -16,6 +16,7 @@ from domainbed_drm.core.errors import InputError, counted, describe, note
 from domainbed_drm.core.hub_models import configuration_folder, read_configuration, source_of
 from domainbed_drm.core.spec.input_kinds import check_text_encoder_name
 from domainbed_drm.core.warm import kept_warm
+from domainbed_drm.networks.backbone import RANDOM_WEIGHTS
 from domainbed_drm.networks.hugging_face import quiet_transformers, with_weights
 from domainbed_drm.runtime.randomness import side_stream
 
@@ -56,7 +57,7 @@ class TextEncoder:
     """Not a module, so that it is in no optimizer, checkpoint or model file. Its weights load when first needed."""
 
     def __init__(self, name: str, weights: str = ""):
-        if weights == "random":
+        if weights == RANDOM_WEIGHTS:
             raise InputError("a text encoder is never trained, so it can't have random backbone_weights")
         transformers = quiet_transformers()
         self.name, self._weights, self._source = name, weights, source_of(name, weights)

@@ -23,7 +23,7 @@ from domainbed_drm.results.reading.loading import load_runs
 from domainbed_drm.results.rendering.escaping import one_line
 from domainbed_drm.results.rendering.layout import layout_of
 from domainbed_drm.results.report.findings import Findings, findings_on
-from domainbed_drm.results.selection.experiments import Experiment, by_dataset
+from domainbed_drm.results.selection.experiments import Experiment, all_runs, by_dataset
 from domainbed_drm.results.selection.grouping import group_runs
 from domainbed_drm.results.selection.request import Request
 from domainbed_drm.results.selection.rows import all_rows, dataset_title, name_of, rename
@@ -101,7 +101,7 @@ def write_report(
         return shared
 
     shown, others = experiments[0].yardstick.shown.name, {}
-    recorded = (name for experiment in experiments for run in experiment.runs.values() for name in run.details.metrics)
+    recorded = (name for run in all_runs(experiments) for name in run.details.metrics)
     for metric in sorted({ACCURACY, *recorded} - {shown}, key=METRICS.rank):
         with suppress(InputError):  # its versions, or its groups, differ between the records
             others[metric] = under(metric, details=False)
@@ -202,7 +202,7 @@ def _without_folders(text: str, inputs: Sequence[Path]) -> str:
 
 def _provenance(experiments: Sequence[Experiment], inputs: Sequence[Path]) -> _Section:
     software: Counter[str] = Counter()
-    for last in (run.details.last for experiment in experiments for run in experiment.runs.values()):
+    for last in (run.details.last for run in all_runs(experiments)):
         parts = [f"{name} {version}" for name, version in (last.get("versions") or {}).items()]
         parts += [f"plugin {name} {str(digest)[:12]}" for name, digest in (last.get("plugins") or {}).items()]
         software[", ".join(parts) or "DomainBed, which records no version"] += 1

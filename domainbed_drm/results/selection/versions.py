@@ -18,6 +18,7 @@ from domainbed_drm.core.store.files import digest_of
 from domainbed_drm.core.store.portable import without_paths
 from domainbed_drm.core.variants import Family, Variant
 from domainbed_drm.results.reading.run_scores import RunScores
+from domainbed_drm.results.selection.experiments import CORRECTIONS
 
 CODE = "code"  # the version of its plugins
 COPY = "copy"  # of its dataset
@@ -41,11 +42,11 @@ def _with_hook_corrections_joined(runs: Sequence[RunScores]) -> list[RunScores]:
 
 
 def _without(run: RunScores, correction: str) -> RunScores:
-    names = run.setting.get("corrections", "").split("+")
+    names = run.setting.get(CORRECTIONS, "").split("+")
     if correction not in names:
         return run
-    setting = run.setting | {"corrections": "+".join(name for name in names if name != correction)}
-    return replace(run, setting={key: value for key, value in setting.items() if key != "corrections" or value})
+    setting = run.setting | {CORRECTIONS: "+".join(name for name in names if name != correction)}
+    return replace(run, setting={key: value for key, value in setting.items() if key != CORRECTIONS or value})
 
 
 def _with_copies_apart(runs: Sequence[RunScores]) -> list[RunScores]:
