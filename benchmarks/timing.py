@@ -1,6 +1,8 @@
 """Runs either program as its users would, and times it from outside."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -73,3 +75,12 @@ def timed_sweep(side: str, jobs: int, *flags: object, **variables: str) -> Timed
         if (done := len(list(Path(output).glob("*/done")))) != jobs:  # DomainBed's sweep doesn't notice failures
             sys.exit(f"error: {done} of {jobs} jobs finished ({side}):\n{result.output[-3000:]}")
         return result
+
+
+def records_of(run: Path) -> list[dict]:
+    return [json.loads(line) for line in (run / "results.jsonl").read_text().splitlines()]
+
+
+def share_scored(record: dict) -> float:
+    """Of all ColoredMNIST's images."""
+    return sum((0.8 if "_in_" in key else 0.2) / 3 for key in record if re.fullmatch(r"env\d_\w+_acc", key))

@@ -4,15 +4,13 @@ With --cell, also extrapolate to a cell of the table, from the records of the sw
 """
 
 import argparse
-import json
-import re
 import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from timing import OURS, THEIRS, has_clone, module, timed
+from timing import OURS, THEIRS, has_clone, module, records_of, share_scored, timed
 
 IMAGES, SOURCES, FULL_STEPS, FULL_RECORDS = 70000, 2, 5001, 51
 
@@ -26,12 +24,8 @@ class Costs(NamedTuple):
     scored_image: float
 
 
-def records_of(run: Path) -> list[dict]:
-    return [json.loads(line) for line in (run / "results.jsonl").read_text().splitlines()]
-
-
 def images_scored(record: dict) -> float:
-    return IMAGES * sum((0.8 if "_in_" in key else 0.2) / 3 for key in record if re.fullmatch(r"env\d_\w+_acc", key))
+    return IMAGES * share_scored(record)
 
 
 def measure(side: str, steps: int, data_dir: Path) -> Costs:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import tempfile
 from dataclasses import dataclass
 from functools import cache
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import made_up
-from timing import OURS, Timed, module, timed, timed_sweep
+from timing import OURS, Timed, module, records_of, share_scored, timed, timed_sweep
 
 STEPS, CHECKPOINTS = 5001, 51
 MNIST_SHARE, CNN_STEPS = 0.1, 15
@@ -41,15 +40,6 @@ class Bench:
         return {"DOMAINBED_DRM_CACHE": str(self.scratch / "cache")}
 
 
-def _records(run: Path) -> list[dict]:
-    return [json.loads(line) for line in (run / "results.jsonl").read_text().splitlines()]
-
-
-def _share_scored(record: dict) -> float:
-    """Of all ColoredMNIST's images."""
-    return sum((0.8 if "_in_" in key else 0.2) / 3 for key in record if re.fullmatch(r"env\d_\w+_acc", key))
-
-
 def _short_run(side: str, steps: int, *flags: object, **variables: str) -> tuple[Timed, dict, float]:
     """With its second record, which follows `steps` steps, and the seconds of that record's evaluation."""
     with tempfile.TemporaryDirectory() as folder:
@@ -57,7 +47,7 @@ def _short_run(side: str, steps: int, *flags: object, **variables: str) -> tuple
         flags += ("--checkpoint_freq", steps, "--output_dir", run)
         variables["CUDA_VISIBLE_DEVICES"] = ""
         result = timed(side, *module(side, "train"), *flags, watch=run / "results.jsonl", **variables)
-        record = _records(run)[1]
+        record = records_of(run)[1]
     first, second = result.line_times[:2]
     return result, record, second - first - steps * record["step_time"]
 
@@ -94,7 +84,7 @@ def drm(bench: Bench, side: str) -> Lines:
         flags = ["--dataset", "ColoredMNIST", "--algorithm", algorithm, "--data_dir", bench.made("mnist", MNIST_SHARE)]
         result, record, scoring = _short_run(side, CNN_STEPS, *flags, "--steps", CNN_STEPS + 2, "--plugin", plugin)
         start = result.line_times[0] - scoring
-        evaluations = CHECKPOINTS - 1 + 1 / _share_scored(record)  # the last scores everything
+        evaluations = CHECKPOINTS - 1 + 1 / share_scored(record)  # the last scores everything
         seconds = start + STEPS * record["step_time"] + evaluations * scoring / MNIST_SHARE
         lines[f"ColoredMNIST, CNN, {algorithm}, a job"] = Measured(seconds, result.megabytes)
     return lines
