@@ -2,12 +2,13 @@
 
 import os
 import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import copy_context
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
@@ -23,6 +24,12 @@ FIRST_LOOK = 5.0  # seconds after a launch
 _WORTH_SAYING = 60  # seconds left
 
 
+class _Kind(NamedTuple):
+    fits_once: bool
+    dataset: str
+    algorithm: str
+
+
 def summarise(sweep: SweepFolder) -> dict[str, Any]:
     planned = sweep.planned_jobs()
     planned |= {
@@ -35,18 +42,18 @@ def summarise(sweep: SweepFolder) -> dict[str, Any]:
 
 @contextmanager
 def saying_time_left(sweep: SweepFolder, job_ids: Collection[str], addition: str = "") -> Iterator[None]:
-    """Within it, the time that these jobs still need is said once, as soon as their first steps are timed."""
+    """Says the time that these jobs still need once their first steps are timed, and if it changes much."""
     has_ended = threading.Event()
 
     def watch() -> None:
-        pause = FIRST_LOOK
+        pause, expected_end = FIRST_LOOK, 0.0
         while not has_ended.wait(pause):
             summary = _summary(sweep, {name: job for name, job in sweep.planned_jobs().items() if name in job_ids})
-            if summary["running"] and summary["seconds_left"] is not None:
-                if summary["seconds_left"] >= _WORTH_SAYING:
-                    say(_time_left(summary) + addition)
-                return
-            pause = min(1.2 * pause, 60)  # a look at a large sweep takes seconds
+            seconds_left = summary["seconds_left"] if summary["running"] else None
+            if seconds_left is not None and _is_news(seconds_left, expected_end - time.time()):
+                say(_time_left(summary) + addition)
+                expected_end = time.time() + seconds_left
+            pause = min(1.2 * pause, 300)  # a look at a large sweep takes seconds
 
     watcher = threading.Thread(target=copy_context().run, args=[watch], daemon=True)
     watcher.start()
@@ -57,13 +64,21 @@ def saying_time_left(sweep: SweepFolder, job_ids: Collection[str], addition: str
         watcher.join()
 
 
+def _is_news(seconds_left: float, expected: float) -> bool:
+    less, more = sorted([seconds_left, expected])
+    return more >= _WORTH_SAYING and more > 3 * less
+
+
 def _summary(sweep: SweepFolder, planned: Mapping[str, PlannedJob]) -> dict[str, Any]:
     jobs: list[dict[str, Any]] = []
-    seconds_per_step: dict[tuple[str, str], list[float]] = defaultdict(list)
+    seconds_per_step: dict[_Kind, list[float]] = defaultdict(list)
+    steps_left = Counter[_Kind]()
     for job_id, state in sweep.states(planned).items():
         job = planned[job_id]
-        entry = job._asdict() | {"state": state, "output_dir": f"{sweep.path}/{job_id}", "steps_done": 0}
-        timings = seconds_per_step[job.dataset, job.algorithm]
+        entry: dict[str, Any] = job._asdict()
+        entry |= {"state": state, "output_dir": f"{sweep.path}/{job_id}", "steps_done": 0}
+        kind = _Kind(job.steps <= 1, job.dataset, job.algorithm)
+        timings = seconds_per_step[kind]
         if state != State.NOT_LAUNCHED and (state != State.DONE or len(timings) < _RUNS_TO_TIME):
             progress = sweep.run(job_id).progress()
             entry["steps_done"] = progress["steps"]
@@ -79,21 +94,27 @@ def _summary(sweep: SweepFolder, planned: Mapping[str, PlannedJob]) -> dict[str,
             run = sweep.run(job_id)
             entry |= {"error": run.failure() or "unknown", "error_kind": run.failure_kind(), "log": str(run.err_log)}
         jobs.append(entry)
+        steps_left[kind] += 0 if state == State.FAILED else entry["steps"] - entry["steps_done"]
 
     counts = Counter(job["state"] for job in jobs)
-    rates = {key: fmean(timings) for key, timings in seconds_per_step.items() if timings}
-    work_left = None
-    if rates:
-        usual = fmean(rates.values())
-        unfinished = (job for job in jobs if job["state"] not in (State.DONE, State.FAILED))
-        work_left = sum(
-            (j["steps"] - j["steps_done"]) * rates.get((j["dataset"], j["algorithm"]), usual) for j in unfinished
-        )
+    work_left = _seconds_of(+steps_left, {kind: fmean(own) for kind, own in seconds_per_step.items() if own})
     return {state.value: counts[state] for state in State} | {
         "progress": sum(job["steps_done"] for job in jobs) / max(1, sum(job["steps"] for job in jobs)),
         "seconds_left": None if work_left is None else work_left / max(1, counts[State.RUNNING]),
         "jobs": jobs,
     }
+
+
+def _seconds_of(steps: Mapping[_Kind, int], rates: Mapping[_Kind, float]) -> float | None:
+    """A kind of job that is yet to be timed goes by those most like it. A whole fit says nothing about a step."""
+    seconds = 0.0
+    for kind, count in steps.items():
+        alike = ([rate for other, rate in rates.items() if other[:shared] == kind[:shared]] for shared in (3, 2, 1))
+        if closest := next(filter(None, alike), None):
+            seconds += count * fmean(closest)
+        elif not (rates and kind.fits_once):
+            return None
+    return seconds
 
 
 def _unplanned(sweep: SweepFolder, name: str) -> PlannedJob | None:
