@@ -17,6 +17,7 @@ from torch import Tensor, nn
 _RESNETS = ("torchvision.models.resnet", "timm.models.resnet")
 _THEIR_LAYERS = (*_RESNETS, "torch.nn.modules.", "timm.layers.")
 _PAIRS = [("conv1", "bn1"), ("conv2", "bn2"), ("conv3", "bn3")]  # in those ResNets, each feeds the other alone
+SMALLEST_SIDE = 128  # on small images, scaling the weights costs more than it saves
 # Eight images of 224 pixels in float32. ResNet-50's activations then stay below the 32 MB from which glibc gives a
 # block back to the kernel, and has to fault it in again at the next step.
 _CHANNEL_BYTES_AT_ONCE = 8 * 224 * 224 * 4
@@ -25,7 +26,8 @@ _CHANNEL_BYTES_AT_ONCE = 8 * 224 * 224 * 4
 def can_fold(network: nn.Module, x: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or x.device.type != "cpu":
         return False
-    return type(network).__module__ in _RESNETS and all(map(_is_plain, network.modules()))
+    is_resnet = type(network).__module__ in _RESNETS
+    return is_resnet and x.shape[-1] >= SMALLEST_SIDE and all(map(_is_plain, network.modules()))
 
 
 def folded_forward(network: nn.Module, x: Tensor) -> Tensor:

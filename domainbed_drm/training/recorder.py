@@ -119,7 +119,7 @@ class Recorder:
         self.steps_recorded = state["steps_recorded"]
 
     def _start_of_file(self, length: int, digest: str) -> bytes:
-        """Up to format 2, a checkpoint held only these two facts about its records."""
+        """An older checkpoint holds only these two facts about its records."""
         written = self.file.read_bytes()[:length] if self.file.exists() else b""
         if hashlib.sha256(written).hexdigest() != digest:
             raise Unreadable("the records before it have changed")

@@ -29,6 +29,11 @@ DRAWS = 600
 QUANTILES = np.linspace(0.05, 0.95, 19)
 
 
+@pytest.fixture(autouse=True)
+def folded_as_at_full_size(monkeypatch):
+    monkeypatch.setattr("domainbed_drm.networks.folding.SMALLEST_SIDE", 0)
+
+
 @pytest.fixture(scope="module")
 def stored():
     return json.loads((ROOT / "tests/compat/domainbed_b93c22a.json").read_text())["published_setting"]
@@ -122,7 +127,7 @@ def one_photo(shared):
 
 
 def measures(x):
-    """Between them, they notice each step of the augmentation, and the normalisation."""
+    """Of each image. tests/datasets/test_images.py checks the steps of the augmentation themselves."""
     red, green, blue = x.mean(dim=(2, 3)).T
     grey = x.mean(dim=1)
     pixels = x * torch.tensor([0.229, 0.224, 0.225])[:, None, None] + torch.tensor([0.485, 0.456, 0.406])[:, None, None]

@@ -29,6 +29,7 @@ def encoder_of(hparams):
 
 @pytest.fixture
 def x(monkeypatch):
+    monkeypatch.setattr(folding, "SMALLEST_SIDE", 0)
     monkeypatch.setattr(folding, "_CHANNEL_BYTES_AT_ONCE", 2 * 40 * 40 * 8)  # two images, so three make two parts
     return torch.randn(3, *SHAPE, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 

@@ -8,7 +8,7 @@ import pytest
 from domainbed_drm import register_algorithm
 from domainbed_drm.algorithms import ERM
 from domainbed_drm.core.best_step import best_steps, source_validation
-from domainbed_drm.core.registry import ADAPTERS
+from domainbed_drm.core.registry import ADAPTERS, HOOKS
 from domainbed_drm.training.evaluation import evaluator
 from domainbed_drm.training.evaluation.split_reader import SplitReader
 from domainbed_drm.training.recorder import Recorder
@@ -122,6 +122,14 @@ def test_a_plugins_model_may_be_more_than_its_weights_so_it_is_scored_at_once():
             return super().predict(x) + self.offset
 
     assert assert_agrees_with_needed(algorithm="Drifting", **RUN) != {21}
+
+
+def test_a_logging_hook_gets_the_selected_models_test_score(monkeypatch):
+    logged = []
+    monkeypatch.setattr(HOOKS["tensorboard"], "on_record", lambda hook, run, record: logged.append(record))
+    train("run", eval="selected", hooks=("tensorboard",), **RUN)
+    step, accuracy, *_ = at_best_steps("run")[""]
+    assert step < 21 and logged[step // 3]["env0_in_acc"] == accuracy
 
 
 def test_the_collector_says_why_an_unfinished_run_has_no_test_score(cli):

@@ -16,7 +16,7 @@ from domainbed_drm.core.best_step import is_new_best
 from domainbed_drm.core.errors import InputError
 from domainbed_drm.core.hparams import Hparams
 from domainbed_drm.core.processes import StopRequest
-from domainbed_drm.core.registry import ADAPTERS
+from domainbed_drm.core.registry import ADAPTERS, LOGGING_HOOKS
 from domainbed_drm.core.spec.run_spec import RunSpec
 from domainbed_drm.core.store.records import Record
 from domainbed_drm.core.variants import Family, Variant
@@ -105,9 +105,12 @@ class Evaluator:
 
     @property
     def _test_can_wait(self) -> bool:
-        """Not where the run may end, as at a pause. And only of our own models do we know that weights are all."""
         is_pause = self.spec.pause_at is not None and self.learner.steps_done > self.spec.pause_at
-        return self.mode == "selected" and not (self.is_last_step or is_pause or runs_foreign_code(self.spec))
+        if self.mode != "selected" or self.is_last_step or is_pause:  # a paused run may never go on
+            return False
+        if set(self.spec.hooks) & set(LOGGING_HOOKS):  # their logs can't be amended
+            return False
+        return not runs_foreign_code(self.spec)  # whose models may be more than their weights
 
     def _begins_at(self) -> int:
         return self.algorithm.begins_at(self.hparams) if isinstance(self.algorithm, Algorithm) else 0
