@@ -73,6 +73,8 @@ def _closing_table(planned: Launch) -> str:
     if any(job.folder.is_stopped() for job in planned.jobs):
         rules = rules[:1]  # the others need every draw
     table = "single_source" if options.single_source else options.table or "benchmark"
+    if table == "gains" and Request.baseline not in options.algorithms:  # a launch of a part of a recipe
+        table = "summary"
     if table == "summary":
         folder = shlex.quote(options.output_dir)
         say(f"For the full tables: python -m domainbed_drm.collect_results --input_dir {folder}\n")

@@ -8,7 +8,7 @@ import pytest
 from scipy.stats import ttest_1samp
 
 import domainbed_drm as dg
-from helpers import ROOT
+from helpers import INLINE, ROOT, TINY
 from made_up_runs import write_run
 
 GAINS = ("collect_results", "--input_dir", "sweep", "--table", "gains", "--selection", "training_domain")
@@ -141,3 +141,8 @@ def test_a_readme_shows_chosen_rows_and_columns(cli, sweep):
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("| ")]
     assert rows == [["Algorithm", "Worst", "Wins"], ["Score of ERM", "-", "-"], ["Theirs", "-3.0", "1 of 2"]]
     assert fresh(text) == text
+
+
+def test_a_launch_without_the_baseline_ends_with_the_summary(cli):
+    result = cli("sweep", "launch", *TINY, *INLINE, "--algorithms", "CORAL", "--table", "gains")
+    assert "CORAL" in result.out and "For the full tables" in result.err
