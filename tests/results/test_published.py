@@ -146,7 +146,13 @@ def test_the_account_of_the_suite_is_that_of_its_pack(rebuild):
         }
         for row in table.rows[1:]
     }
-    assert fmean(gains["ERM+target_head"].values()) >= fmean(gains["DRM_Residual+target_head"].values())
+    for summed_up in (fmean, min):
+        assert summed_up(gains["ERM+target_head"].values()) > summed_up(gains["DRM_Residual+target_head"].values())
+    inductive = [row[14] for row in table.rows[1:] if not row[0].endswith("*")]
+    assert len(inductive) > 7 and all(mean.interval[0] < 0 for mean in inductive)
+    largest = sorted(gains["DRM_Residual+target_head"].items(), key=lambda pair: pair[1])[-2:]
+    assert {name for name, _ in largest} == {"digits", "PACS [resnet18]"}
+    assert sum(gain for _, gain in largest) > sum(gains["DRM_Residual+target_head"].values()) / 2
     assert [name for name, gain in gains["DRM_Residual (mix)"].items() if gain < -1] == ["defects", "hate", "heart"]
     ours, *rivals = (gains[f"DRM_Residual+{name}@64"] for name in ("target_head", "labels_only", "refit"))
     assert len(ours) == 8 and all(gain > rival[name] for name, gain in ours.items() for rival in rivals)
