@@ -366,8 +366,10 @@ def test_a_fitted_model_adapts_and_is_saved(cli, algorithm):
     new.assign(disease=labels).to_csv("new.csv", index=False)
     result = cli("predict", "--model", "model.pkl", "new.csv", "--adapt_to", "new.csv", "--variant", "target_head")
     assert "16 labels" in result.err
-    for out in (result.out, cli("predict", "--model", "adapted.pkl", "new.csv").out):
-        assert pd.read_csv(io.StringIO(out))["confidence"].to_numpy() == pytest.approx(probabilities.max(1), abs=1e-4)
+    # The first fits anew, and rounding can end its L-BFGS a step sooner or later.
+    for out, tolerance in ((result.out, 5e-3), (cli("predict", "--model", "adapted.pkl", "new.csv").out, 1e-4)):
+        confidence = pd.read_csv(io.StringIO(out))["confidence"].to_numpy()
+        assert confidence == pytest.approx(probabilities.max(1), abs=tolerance)
 
     for mistake, message in ((labels[:5], "5 labels for 300"), (["mumps"] * 300, "mumps"), ("disease", "a list")):
         with pytest.raises(InputError, match=message):

@@ -120,7 +120,8 @@ def test_the_server_neither_starts_cuda_nor_computes():
 
 def test_jobs_save_when_a_signal_reaches_every_process(cli):
     flags = [*LAUNCH, "--algorithms", "Waits", "--steps", 400]
-    launcher = spawn("domainbed_drm", *flags, start_new_session=True)
+    heed_hangups = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    launcher = spawn("domainbed_drm", *flags, start_new_session=True, preexec_fn=heed_hangups)
     wait_until(lambda: traces(event="step"))
     helpers = children(launcher.pid)
     os.killpg(launcher.pid, signal.SIGHUP)
