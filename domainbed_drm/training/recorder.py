@@ -108,7 +108,8 @@ class Recorder:
             if step in records:  # someone may have edited the file
                 Evaluation.within(records[step]).add(split, scores)
         self._replace_all(b"".join(map(record_line, records.values())))
-        return [record for step, record in records.items() if step in {own for own, _, _ in scored}]
+        amended = {step for step, _, _ in scored}
+        return [record for step, record in records.items() if step in amended]
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps_recorded": self.steps_recorded, "text": self.file.read_text("ascii", errors="replace")}

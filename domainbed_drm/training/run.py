@@ -90,7 +90,7 @@ class Run:
 
     @property
     def is_paused(self) -> bool:
-        return self.spec.pause_at is not None and self.recorder.steps_recorded > self.spec.pause_at
+        return self.spec.pauses_after(self.recorder.steps_recorded)
 
     def batches(self, steps: range, views: int | None = None) -> Iterator[tuple[Minibatches, Unlabeled]]:
         return update_arguments(self.spec, self.hparams, self.data, self.loader, steps, views or self.views)

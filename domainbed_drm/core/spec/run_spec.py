@@ -110,6 +110,10 @@ class RunSpec:
     def sources(self) -> list[int]:
         return [domain for domain in range(len(self.info.domains)) if domain not in self.test_envs]
 
+    def pauses_after(self, steps_done: int) -> bool:
+        """Whether a record after so many steps is the last before the pause."""
+        return self.pause_at is not None and steps_done > self.pause_at
+
     @property
     def fits_once(self) -> bool:
         """Such a run takes no steps, and so no hooks. Once resolved, its `steps` and `checkpoint_freq` are 0."""

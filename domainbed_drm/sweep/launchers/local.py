@@ -18,10 +18,10 @@ class LocalLauncher(PoolLauncher):
         device, workers = self._place()
         if device.startswith("cuda"):
             self.has_bf16 = probe_gpus([visible_gpus()[int(device.partition(":")[2])]])
-            return f"on {device}, {workers} at a time"
-        self.has_bf16 = cpu_has_bf16()
-        if self.options.run.device == "auto" and (gpus := visible_gpus()):
-            log.warning("torch can't use GPU %s, so the jobs run on the CPU; see check machine", ", ".join(gpus))
+        else:
+            self.has_bf16 = cpu_has_bf16()
+            if self.options.run.device == "auto" and (gpus := visible_gpus()):
+                log.warning("torch can't use GPU %s, so the jobs run on the CPU; see check machine", ", ".join(gpus))
         return f"on {device}, {workers} at a time"
 
     def new_pool(self) -> Pool:

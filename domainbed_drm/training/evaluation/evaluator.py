@@ -105,7 +105,7 @@ class Evaluator:
 
     @property
     def _test_can_wait(self) -> bool:
-        is_pause = self.spec.pause_at is not None and self.learner.steps_done > self.spec.pause_at
+        is_pause = self.spec.pauses_after(self.learner.steps_done)
         if self.mode != "selected" or self.is_last_step or is_pause:  # a paused run may never go on
             return False
         if set(self.spec.hooks) & set(LOGGING_HOOKS):  # their logs can't be amended
