@@ -27,8 +27,9 @@ from domainbed_drm.sweep.preflight import (
     runs_of_other_code,
     warn_of_finished_runs,
 )
-from domainbed_drm.sweep.state.status import saying_time_left, states_text
+from domainbed_drm.sweep.state.status import states_text
 from domainbed_drm.sweep.state.sweep_folder import State, SweepFolder
+from domainbed_drm.sweep.state.time_left import saying_time_left
 
 
 class JobCounts(NamedTuple):

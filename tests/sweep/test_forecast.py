@@ -10,7 +10,7 @@ from domainbed_drm import register_hook
 from domainbed_drm.core.processes import StopRequest
 from domainbed_drm.hooks.base import Hook
 from domainbed_drm.runtime import device
-from domainbed_drm.sweep.state import status
+from domainbed_drm.sweep.state import status, time_left
 from domainbed_drm.sweep.state.sweep_folder import SweepFolder
 from domainbed_drm.training import forecast
 from domainbed_drm.training.forecast import Forecast
@@ -29,8 +29,8 @@ def test_a_forecast_leaves_out_the_first_step_and_spreads_the_evaluations():
 
 def test_launch_says_how_long_it_will_take_before_any_job_has_ended(cli, monkeypatch):
     said = []
-    monkeypatch.setattr(status, "say", said.append)
-    monkeypatch.setattr(status, "FIRST_LOOK", 0.01)
+    monkeypatch.setattr(time_left, "say", said.append)
+    monkeypatch.setattr(time_left, "FIRST_LOOK", 0.01)
     monkeypatch.setattr(forecast, "_SECONDS_BETWEEN_REPORTS", 0)
     monkeypatch.setattr(Forecast, "report", lambda self: 36 if self._steps_seen > 1 else None)
     monkeypatch.setattr(StopRequest, "__bool__", lambda self: bool(said))
@@ -69,7 +69,7 @@ def test_a_kind_of_job_that_is_yet_to_be_timed_goes_by_those_most_like_it(cli):
 
 def test_the_time_left_is_said_again_only_if_it_has_changed_much():
     cases = {(30, -1e9): False, (90, -1e9): True, (1000, 600): False, (2000, 600): True, (20, 600): True}
-    assert {case: status._is_news(*case) for case in cases} == cases
+    assert {case: time_left._is_news(*case) for case in cases} == cases
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,13 @@
 """Where a sweep stands."""
 
 import os
-import threading
-import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import copy_context
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
-from domainbed_drm.core.console import say
 from domainbed_drm.core.errors import InputError, counted
 from domainbed_drm.core.spec.identity import setting_of
 from domainbed_drm.core.store.records import RESULTS, read_records
@@ -20,8 +15,6 @@ from domainbed_drm.sweep.state.sweep_folder import PlannedJob, State, SweepFolde
 
 _RUNS_TO_TIME = 30  # of each dataset and algorithm
 _MOST_KINDS_SHOWN = 10
-FIRST_LOOK = 5.0  # seconds after a launch
-_WORTH_SAYING = 60  # seconds left
 
 
 class _Kind(NamedTuple):
@@ -37,39 +30,10 @@ def summarise(sweep: SweepFolder) -> dict[str, Any]:
     }
     if not planned:
         raise InputError(f"{sweep.path} holds no sweep: nothing was launched there")
-    return _summary(sweep, planned)
+    return summary_of(sweep, planned)
 
 
-@contextmanager
-def saying_time_left(sweep: SweepFolder, job_ids: Collection[str], addition: str = "") -> Iterator[None]:
-    """Says the time that these jobs still need once their first steps are timed, and if it changes much."""
-    has_ended = threading.Event()
-
-    def watch() -> None:
-        pause, expected_end = FIRST_LOOK, 0.0
-        while not has_ended.wait(pause):
-            summary = _summary(sweep, {name: job for name, job in sweep.planned_jobs().items() if name in job_ids})
-            seconds_left = summary["seconds_left"] if summary["running"] else None
-            if seconds_left is not None and _is_news(seconds_left, expected_end - time.time()):
-                say(_time_left(summary) + addition)
-                expected_end = time.time() + seconds_left
-            pause = min(1.2 * pause, 300)  # a look at a large sweep takes seconds
-
-    watcher = threading.Thread(target=copy_context().run, args=[watch], daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        has_ended.set()
-        watcher.join()
-
-
-def _is_news(seconds_left: float, expected: float) -> bool:
-    less, more = sorted([seconds_left, expected])
-    return more >= _WORTH_SAYING and more > 3 * less
-
-
-def _summary(sweep: SweepFolder, planned: Mapping[str, PlannedJob]) -> dict[str, Any]:
+def summary_of(sweep: SweepFolder, planned: Mapping[str, PlannedJob]) -> dict[str, Any]:
     jobs: list[dict[str, Any]] = []
     seconds_per_step: dict[_Kind, list[float]] = defaultdict(list)
     steps_left = Counter[_Kind]()
@@ -152,7 +116,7 @@ def status_text(summary: dict[str, Any]) -> str:
     if summary["done"] + summary["stopped"] + summary["failed"] == len(summary["jobs"]):
         lines.append(progress)
     else:
-        lines.append(f"{progress} {_time_left(summary)}")
+        lines.append(f"{progress} {time_left_text(summary)}")
     for failed in sorted(failures.values(), key=len, reverse=True)[:_MOST_KINDS_SHOWN]:
         lines.append(f"\n{counted(len(failed), 'job')} failed: {failed[0]['error']}\n  log: {failed[0]['log']}")
     if len(failures) > _MOST_KINDS_SHOWN:
@@ -166,7 +130,7 @@ def states_text(counts: Mapping[Any, int]) -> str:
     return ", ".join(f"{counts[state]:,} {state.replace('_', ' ')}" for state in State if counts[state]) or "none"
 
 
-def _time_left(summary: dict[str, Any]) -> str:
+def time_left_text(summary: dict[str, Any]) -> str:
     if summary["seconds_left"] is None:
         return "Time left: not known yet."
     pace = f"with {summary['running']} running" if summary["running"] else "for one worker; none is running"
