@@ -181,10 +181,22 @@ def test_the_figures_without_an_interval_are_those_of_the_packs(rebuild, row, me
     head, mixed = (means("head_colored_mnist", "DRM_Residual", name)[-1] for name in ("target_head", "mix"))
     assert f"it averages {head:.1f}, and `mix` {mixed:.1f}" in text
     assert f"ERM scores {means('pacs_resnet18', 'ERM')[-1]:.1f} and {means('pacs_dinov2', 'ERM')[-1]:.1f} on" in text
-    assert f"ERM averages {means('mixture_pacs_finetuned', 'ERM')[-1]:.1f}, far" in text
 
     separate = [model.test for model in row("mixture_colored_mnist", "DRM", "mix").by_domain[2].values()]
     assert min(separate) < 0.5 < max(separate)
+
+
+def test_the_account_of_resnet50_is_that_of_its_pack(row, means):
+    text, erm = prose("results/README.md"), means("pacs_resnet50", "ERM")
+    *others, sketches, average = np.array([84.7, 80.8, 97.2, 79.3, 85.5]) - erm
+    assert f"ResNet-50 | {erm[-1]:.1f}, in one run" in prose("README.md")
+    assert f"average is {average:.1f} points below" in text and f"sketches are {sketches:.1f} points below" in text
+    assert max(map(abs, others)) < 1
+    selected = [model.run.steps[model.step] for model in row("pacs_resnet50", "ERM").models]
+    assert selected.count(500) == 3
+
+    lead = means("pacs_resnet50", "ERM", "target_head") - means("pacs_resnet50", "ERM", "t3a")
+    assert lead.min() > 0 and f"by {lead[-1]:.1f} points on average" in text
 
 
 @pytest.mark.parametrize(("pack", "tuned_elsewhere"), [("pacs_dinov2", 91.8), ("pacs_resnet18", 66.8)])
